@@ -1,0 +1,61 @@
+"""Cascade: a workbench for SLO-aware LLM serving."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from cascade import charts
+    from cascade.errors import CascadeError, CascadeWarning
+    from cascade.result import Result
+    from cascade.scenario import Scenario
+    from cascade.scheduler.policies import Policy, get_policy, register_policy
+    from cascade.simulation import simulate
+    from cascade.studies.comparison import Comparison, compare
+    from cascade.traces.loading import load_trace
+    from cascade.traces.trace import Trace
+
+__all__ = [
+    "CascadeError",
+    "CascadeWarning",
+    "Comparison",
+    "Policy",
+    "Result",
+    "Scenario",
+    "Trace",
+    "charts",
+    "compare",
+    "get_policy",
+    "load_trace",
+    "register_policy",
+    "simulate",
+]
+
+# Imported on first use, so that `import cascade` costs nothing.
+_HOMES = {
+    "CascadeError": "errors",
+    "CascadeWarning": "errors",
+    "Comparison": "studies.comparison",
+    "Policy": "scheduler.policies",
+    "Result": "result",
+    "Scenario": "scenario",
+    "Trace": "traces.trace",
+    "compare": "studies.comparison",
+    "get_policy": "scheduler.policies",
+    "load_trace": "traces.loading",
+    "register_policy": "scheduler.policies",
+    "simulate": "simulation",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "charts":
+        return importlib.import_module("cascade.charts")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"cascade.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'cascade' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,27 @@
+"""What Cascade raises, and warns with, when an input is at fault."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class CascadeError(ValueError):
+    """A mistake that the user can mend. The message names the cause and the remedy."""
+
+
+class CascadeWarning(UserWarning):
+    """Something that did not stop the run but bears on its result."""
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> CascadeError:
+    """An error that suggests the nearest known name, or else lists them all."""
+    choices = list(known)
+    typed = str(name).lower()
+    nearest = [choice for choice in choices if choice.lower() == typed]
+    nearest = nearest or difflib.get_close_matches(typed, choices, n=1)
+    remedy = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
+    return CascadeError(f"Unknown {kind} {name!r}. {remedy}")
+
+
+def printable(text: object) -> str:
+    """Users' text with its control characters spelt out, so that none of them reaches a terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(text))

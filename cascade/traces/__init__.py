@@ -1,0 +1,1 @@
+"""Workloads: readers for recorded traces, and synthetic stand-ins for the paper's."""

@@ -1,0 +1,118 @@
+"""Which requests share which prefixes, as a tree of unbranched runs of tokens."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+
+NO_RUN = -1
+ID_BYTES = 8
+
+
+@dataclass(frozen=True, eq=False)
+class PrefixTree:
+    """A run stands for the tokens from its parent's end to its own, under one particular prefix.
+
+    Every request's known tokens end exactly at the end of a run.
+    """
+
+    parent: Integers  # by run; NO_RUN at a root
+    end_tokens: Integers  # by run
+    prompt_run: Integers  # by request: the end of its prompt's whole, hashed blocks
+    answer_run: Integers  # by request: the end of its output, where a later turn repeats that
+
+    @classmethod
+    def fold(cls, prompts: Sequence[bytes], answers: Sequence[bytes], block_size: int) -> Self:
+        """Fold each request's packed block ids into runs. Equal ids match only under equal prefixes."""
+        parent: list[int] = []
+        depth: list[int] = []
+        run_of = {b"": NO_RUN}
+        branch: list[int] = []  # the runs from the root to the previous sequence's end
+
+        def grow(blocks: int) -> None:
+            parent.append(branch[-1] if branch else NO_RUN)
+            depth.append(blocks)
+            branch.append(len(depth) - 1)
+
+        # In sorted order, a sequence shares the most with the one just before it.
+        previous = b""
+        for sequence in sorted({*prompts, *answers} - {b""}):
+            shared = _common_blocks(previous, sequence)
+            left_behind = NO_RUN
+            while branch and depth[branch[-1]] > shared:
+                left_behind = branch.pop()
+            if shared > (depth[branch[-1]] if branch else 0):
+                grow(shared)
+                parent[left_behind] = branch[-1]
+            grow(len(sequence) // ID_BYTES)
+            run_of[sequence] = branch[-1]
+            previous = sequence
+
+        return cls(
+            parent=np.array(parent, np.int64),
+            end_tokens=np.array(depth, np.int64) * block_size,
+            prompt_run=np.array([run_of[prompt] for prompt in prompts], np.int64),
+            answer_run=np.array([run_of[answer] for answer in answers], np.int64),
+        )
+
+    @classmethod
+    def side_by_side(cls, trees: Sequence[Self]) -> Self:
+        """One tree for all the trees' requests, in which no two of them share a run."""
+        offsets = np.cumsum([0, *(len(tree.parent) for tree in trees[:-1])])
+
+        def joined(field: str) -> Integers:
+            parts = zip((getattr(tree, field) for tree in trees), offsets, strict=True)
+            return np.concatenate([np.where(runs == NO_RUN, NO_RUN, runs + offset) for runs, offset in parts])
+
+        end_tokens = np.concatenate([tree.end_tokens for tree in trees])
+        return cls(joined("parent"), end_tokens, joined("prompt_run"), joined("answer_run"))
+
+    def select(self, requests: Integers) -> Self:
+        return replace(self, prompt_run=self.prompt_run[requests], answer_run=self.answer_run[requests])
+
+    def in_order_of_use(self) -> Self:
+        """The same tree, renumbered so that the runs that requests of one moment use lie close in memory."""
+        requests = len(self.prompt_run)
+        first_user = np.full(len(self.parent), requests)
+        for last_runs in (self.prompt_run, self.answer_run):
+            for users, runs in self._climb(last_runs):
+                np.minimum.at(first_user, runs, users)
+        order = np.argsort(first_user, kind="stable")
+        number = np.full(len(order) + 1, NO_RUN)  # the spare last entry maps NO_RUN to itself
+        number[order] = np.arange(len(order))
+        renumbered = {name: number[getattr(self, name)] for name in ("prompt_run", "answer_run")}
+        return replace(self, parent=number[self.parent[order]], end_tokens=self.end_tokens[order], **renumbered)
+
+    def tokens_through(self, runs: Integers) -> Integers:
+        """The length of the prefix that ends with each run; 0 for NO_RUN."""
+        return np.append(self.end_tokens, 0)[runs]
+
+    def visits(self, last_runs: Integers) -> Integers:
+        """For each run, how many of the paths that end in `last_runs` pass through it."""
+        count = np.zeros(len(self.parent), np.int64)
+        for _, runs in self._climb(last_runs):
+            np.add.at(count, runs, 1)
+        return count
+
+    def repeated_tokens(self) -> int:
+        """Prompt tokens, in whole blocks, that an earlier prompt had."""
+        repeats = np.maximum(self.visits(self.prompt_run) - 1, 0)
+        return int(repeats @ (self.end_tokens - self.tokens_through(self.parent)))
+
+    def _climb(self, runs: Integers) -> Iterator[tuple[Integers, Integers]]:
+        """Walk all the paths rootward together, yielding which are still going and where each is."""
+        paths = np.arange(len(runs))
+        while (going := runs != NO_RUN).any():
+            paths, runs = paths[going], runs[going]
+            yield paths, runs
+            runs = self.parent[runs]
+
+
+def _common_blocks(first: bytes, second: bytes) -> int:
+    blocks = min(len(first), len(second)) // ID_BYTES
+    differences = np.frombuffer(first, np.uint64, blocks) != np.frombuffer(second, np.uint64, blocks)
+    return int(differences.argmax()) if differences.any() else blocks
