@@ -1,0 +1,122 @@
+"""The stored form of a hardware profile: kernel times, sizes and link speeds, each with its provenance."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
+
+from cascade import catalog, storage
+from cascade.errors import CascadeError
+
+FORMAT_VERSION = 1
+
+Amount = Annotated[float, Field(ge=0)]
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Sourced(_Stored):
+    kind: Literal["measured", "spec", "assumed"]
+    source: str
+
+
+class Figure(Sourced):
+    value: Amount
+
+
+class PositiveFigure(Sourced):
+    value: Annotated[float, Field(gt=0)]
+
+
+class Figures(_Stored):
+    gpus_per_node: PositiveFigure
+    hbm_gb: PositiveFigure  # a GPU
+    hbm_usable_fraction: PositiveFigure
+    hbm_reserved_gb: Figure  # a GPU: activations and communication buffers
+    hbm_gb_per_s: PositiveFigure
+    elementwise_efficiency: PositiveFigure  # the share of that speed which small kernels reach
+    elementwise_overhead_s: Figure
+    dram_gb: Figure  # a node
+    dram_gb_per_s_per_gpu: PositiveFigure
+    dram_overhead_s: Figure
+    nvme_gb: Figure  # a node
+    nvme_gb_per_s: PositiveFigure  # a node
+    nvme_overhead_s: Figure
+    remote_gb_per_s_per_gpu: PositiveFigure
+    remote_overhead_s: Figure
+
+
+class GemmTable(Sourced):
+    """Times of a (tokens × k) by (k × n) product, with n and k both taken from `widths`."""
+
+    tokens: list[PositiveInt]
+    widths: list[PositiveInt]
+    latency_us: dict[str, list[list[list[Amount]]]]  # precision, n, k, tokens
+
+    @model_validator(mode="after")
+    def _is_a_full_grid(self) -> Self:
+        _check_axis("gemm.tokens", self.tokens)
+        _check_axis("gemm.widths", self.widths)
+        if "bf16" not in self.latency_us:
+            raise ValueError("gemm.latency_us needs bf16, in which the output head runs.")
+        for precision, grid in self.latency_us.items():
+            is_square = {len(grid), *map(len, grid)} == {len(self.widths)}
+            if not is_square or any(len(times) != len(self.tokens) for row in grid for times in row):
+                raise ValueError(f"gemm.latency_us.{precision} must be widths × widths × tokens.")
+        return self
+
+
+class AttentionFit(_Stored):
+    """One layer's attention time on one GPU, as straight lines through the measurements."""
+
+    kv_dtype: str
+    head_dim: PositiveInt
+    heads: PositiveInt
+    kv_heads: PositiveInt
+    base_us: Amount
+    item_us: Amount  # for each token of a prefill, or each sequence of a decode
+    context_us: Amount  # for each pair of a query and a token of its context
+
+
+class AttentionTable(Sourced):
+    prefill: list[AttentionFit]
+    decode: list[AttentionFit]
+
+
+class AllReduceTable(Sourced):
+    elements: list[PositiveInt]
+    latency_us: list[Amount]
+
+    @model_validator(mode="after")
+    def _is_a_curve(self) -> Self:
+        _check_axis("all_reduce.elements", self.elements)
+        if len(self.elements) != len(self.latency_us):
+            raise ValueError("all_reduce needs one latency_us for each of its elements.")
+        return self
+
+
+class HardwareProfile(_Stored):
+    format_version: int = FORMAT_VERSION
+    name: str
+    credit: str
+    figures: Figures
+    gemm: GemmTable
+    attention: AttentionTable
+    all_reduce: dict[int, AllReduceTable]  # by the number of GPUs
+
+
+def load_hardware(name_or_path: str) -> HardwareProfile:
+    is_shipped = name_or_path in catalog.hardware_names()
+    path = catalog.DATA / "hardware" / f"{name_or_path}.json" if is_shipped else name_or_path
+    content = storage.read_json_object(path)
+    storage.check_format_version(content.get("format_version"), FORMAT_VERSION, path)
+    try:
+        return HardwareProfile.model_validate(content)
+    except ValidationError as error:
+        raise CascadeError(f"{path} is not a hardware profile: {storage.describe_invalid(error)}") from None
+
+
+def _check_axis(name: str, values: list[int]) -> None:
+    if len(values) < 2 or values != sorted(set(values)):
+        raise ValueError(f"{name} must be two or more rising values.")

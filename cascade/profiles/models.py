@@ -1,0 +1,127 @@
+"""The shape of a dense transformer: a shipped one, or one read from a Hugging Face config.json."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cascade import catalog, storage
+from cascade.errors import CascadeError
+
+_UNMODELLED_KEYS = {
+    "a mixture of experts (MoE)": (
+        "num_experts",
+        "num_local_experts",
+        "n_routed_experts",
+        "moe_num_experts",
+        "moe_intermediate_size",
+        "num_experts_per_tok",
+    ),
+    "multi-head latent attention (MLA)": ("kv_lora_rank",),
+    "state-space, linear-attention or unequal layers": (
+        "hybrid_override_pattern",
+        "mamba_d_state",
+        "ssm_state_size",
+        "state_size",
+        "linear_num_key_heads",
+        "block_configs",
+        "block_types",
+    ),
+    "an encoder": ("is_encoder_decoder",),
+}
+_GATED_ACTIVATIONS = {"silu", "swish", "swiglu", "geglu"}
+# Other activations do not tell whether the MLP has two matrices or three; the family does.
+_GATED_FAMILIES = {"gemma"}
+_UNGATED_FAMILIES = {
+    *("bloom", "falcon", "gpt2", "gpt_bigcode", "gpt_neox", "gptj"),
+    *("nemotron", "opt", "phi", "starcoder2"),
+}
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int
+    gated_mlp: bool = True
+    tied_embeddings: bool = False
+
+
+def load_model(name_or_path: str) -> ModelShape:
+    if name_or_path in catalog.model_names():
+        return ModelShape(**catalog.shipped("models")[name_or_path])
+    path = Path(name_or_path).expanduser()
+    path = path / "config.json" if path.is_dir() else path
+    config = storage.read_json_object(path)
+    if isinstance(config.get("text_config"), dict):  # the language model within a multimodal one
+        config = {**config, **config["text_config"]}
+    if unmodelled := _unmodelled_features(config):
+        raise CascadeError(
+            f"{path} describes a model with {' and '.join(unmodelled)}, which Cascade does not model. "
+            "Choose a dense decoder with full attention."
+        )
+    return _read_shape(config, path)
+
+
+def _unmodelled_features(config: dict[str, Any]) -> list[str]:
+    found = [feature for feature, keys in _UNMODELLED_KEYS.items() if any(map(config.get, keys))]
+    layer_types = config.get("layer_types")
+    if isinstance(layer_types, list):
+        is_windowed = any("sliding" in str(kind) or "chunked" in str(kind) for kind in layer_types)
+        if not (found or is_windowed) and any(kind != "full_attention" for kind in layer_types):
+            found.append("layers other than full attention")
+    else:
+        window = config.get("sliding_window") or config.get("attention_chunk_size")
+        context = config.get("max_position_embeddings")
+        covers_context = isinstance(window, int) and isinstance(context, int) and window >= context
+        is_windowed = bool(window) and config.get("use_sliding_window") is not False and not covers_context
+    return [*found, "sliding window attention"] if is_windowed else found
+
+
+def _read_shape(config: dict[str, Any], path: Path) -> ModelShape:
+    def size(*keys: str, default: int | None = None) -> int:
+        key = next((key for key in keys if config.get(key) is not None), keys[0])
+        value = default if config.get(key) is None else config[key]
+        if value is None:
+            raise CascadeError(f"{path} has no {key}. Give a decoder's Hugging Face config.json.")
+        if type(value) is not int or not 0 < value < 2**31:
+            raise CascadeError(f"{path}: {key} must be a positive whole number, not {value!r:.40}.")
+        return value
+
+    hidden = size("hidden_size", "n_embd", "n_embed")
+    heads = size("num_attention_heads", "n_head")
+    gated_mlp = _has_gated_mlp(config, path)
+    if config.get("multi_query") and not config.get("new_decoder_architecture"):
+        kv_heads = 1
+    else:
+        kv_heads = size("num_key_value_heads", "num_kv_heads", "multi_query_group_num", default=heads)
+    if heads % kv_heads:
+        raise CascadeError(f"{path}: {heads} attention heads cannot share {kv_heads} KV heads evenly.")
+    intermediate_keys = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
+    return ModelShape(
+        layers=size("num_hidden_layers", "n_layer", "num_layers"),
+        hidden=hidden,
+        intermediate=size(*intermediate_keys, default=None if gated_mlp else 4 * hidden),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=size("head_dim", "kv_channels", default=hidden // heads),
+        vocabulary=size("vocab_size", "padded_vocab_size"),
+        gated_mlp=gated_mlp,
+        tied_embeddings=bool(config.get("tie_word_embeddings")),
+    )
+
+
+def _has_gated_mlp(config: dict[str, Any], path: Path) -> bool:
+    family = str(config.get("model_type"))
+    activation = str(config.get("hidden_act") or config.get("activation_function") or "silu")
+    if family in _UNGATED_FAMILIES:
+        return False
+    if family in _GATED_FAMILIES or activation in _GATED_ACTIVATIONS:
+        return True
+    raise CascadeError(
+        f"{path}: model_type {family!r} with {activation!r} is not a decoder that Cascade knows. "
+        "If it is one, set model_type to 'gemma' for a gated MLP, or to 'gpt_neox' for a plain one."
+    )

@@ -1,0 +1,219 @@
+"""Everything that defines one run."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, get_args
+
+import yaml
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    InstanceOf,
+    ValidationError,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
+
+from cascade import catalog, storage
+from cascade.errors import CascadeError, unknown_name
+from cascade.traces.trace import Trace
+
+FORMAT_VERSION = 1
+LOAD_FIELDS = ("load", "qps", "concurrency")
+
+Weights = Literal["nvfp4", "fp8", "bf16"]
+KvDtype = Literal["fp8", "bf16"]
+Backend = Literal["native"]
+
+
+def _not_a_truth_value(value: object, info: ValidationInfo) -> object:
+    if isinstance(value, bool):  # YAML reads "off" and "no" as False, which would pass for 0
+        raise ValueError(f"{info.field_name}: should be a number, not {value}.")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_not_a_truth_value)]
+Real = Annotated[float, BeforeValidator(_not_a_truth_value)]
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suggest_fields(cls, fields: Any) -> Any:
+        for name in fields if isinstance(fields, Mapping) else ():
+            if name not in cls.model_fields:
+                raise unknown_name("field", name, cls.model_fields)
+        return fields
+
+
+class Slo(_Settings):
+    """A class's latency targets. One that is left out keeps its default."""
+
+    ttft_s: Real | None = Field(None, gt=0)
+    tpot_s: Real | None = Field(None, gt=0)
+
+
+class Scenario(_Settings):
+    """A workload, a cluster and a policy. Frozen: `replace` gives a changed copy."""
+
+    trace: str | InstanceOf[Trace] = Field("mixed", description="A stand-in's name, or a trace file.")
+    trace_block_size: Whole | None = Field(
+        None, ge=1, le=2**30, description="Tokens to one hash of the trace file, if not to be inferred."
+    )
+    load: Real | None = Field(None, ge=1e-6, le=1e9, description="A factor on the trace's arrival rate.")
+    qps: Real | None = Field(None, ge=1e-6, le=1e9, description="A mean rate, in requests a second.")
+    concurrency: Whole | None = Field(None, ge=1, le=10**9, description="A number of closed-loop clients.")
+    duration_s: Real | None = Field(None, gt=0, description="Use only the trace's first seconds.")
+    warmup_s: Real = Field(0.0, ge=0, description="Simulated seconds left out of the metrics.")
+    seed: Whole = Field(0, ge=0, description="Drives the synthesis of stand-ins.")
+
+    model: str = Field("qwen2.5-72b-mha", description="A model's name, or a Hugging Face config.json.")
+    hardware: str = Field("gb200", description="A GPU's name, or a profile file.")
+    instances: Whole = Field(9, ge=1, le=10_000, description="Copies of the model.")
+    tensor_parallel: Whole = Field(4, ge=1, description="GPUs to an instance.")
+    weights: Weights | None = Field(None, description="nvfp4, fp8 or bf16; else the GPU's smallest.")
+    kv_dtype: KvDtype = Field("fp8", description="fp8 or bf16.")
+    chunk_size: Whole = Field(512, ge=1, le=10**8, description="Most tokens in a step.")
+    max_batch_size: Whole = Field(128, ge=1, le=16_384, description="Most requests running on an instance.")
+    block_size: Whole = Field(16, ge=1, le=4096, description="Tokens in a KV block.")
+    max_model_len: Whole = Field(131_072, ge=2, le=10**8, description="Most input and output tokens together.")
+
+    hbm_kv_tokens: Whole | None = Field(None, ge=1, le=10**15, description="KV capacity of an instance.")
+    dram_gb: Real | None = Field(None, ge=0, le=1e12, description="DRAM for KV on a node; 0 is off.")
+    nvme_gb: Real | None = Field(None, ge=0, le=1e12, description="NVMe for KV on a node; 0 is off.")
+    dram_gb_per_s: Real | None = Field(None, ge=1e-6, description="Between DRAM and an instance's HBM.")
+    nvme_gb_per_s: Real | None = Field(None, ge=1e-6, description="Between a node's NVMe and DRAM.")
+    remote_gb_per_s: Real | None = Field(None, ge=1e-6, description="Into a node from the others.")
+    blocking_restore: bool = Field(False, description="Restore at admission, stalling the whole batch.")
+
+    policy: str = Field("cascade", description="A registered policy's name.")
+    router: str | None = Field(None, description=f"{', '.join(catalog.ROUTERS)}; else the policy's own.")
+    guardband: Real | None = Field(None, ge=1, le=1e6, description="γ of Eq. 3; else derived for the model.")
+    tier2_share: Real = Field(0.001, ge=0, le=1, description="Share of prefill tokens kept for Tier-2.")
+    slo: Mapping[str, Slo] = Field({}, description="Targets by class, or for `default`.")
+    backend: Backend = Field("native", description="The simulator to run on.")
+
+    def __init__(self, **fields: Any) -> None:
+        self._validate(fields, stored=False)
+
+    def __hash__(self) -> int:
+        return hash(tuple(value for name, value in self if name != "slo"))
+
+    def __repr_args__(self) -> list[tuple[str, Any]]:
+        return [(name, value) for name, value in self if name in self.model_fields_set]
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy with these changes. A new load, qps or concurrency displaces the old one."""
+        fields = {name: value for name, value in self if name in self.model_fields_set}
+        if any(changes.get(name) is not None for name in LOAD_FIELDS):
+            fields = {name: value for name, value in fields.items() if name not in LOAD_FIELDS}
+        return type(self)(**{**fields, **changes})
+
+    def to_yaml(self) -> str:
+        """Every field, so that the text keeps its meaning whatever the defaults become."""
+        fields = {"format_version": FORMAT_VERSION, **scenario_fields(self)}
+        return yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)
+
+    @classmethod
+    def from_yaml(cls, text: str) -> Self:
+        try:
+            fields = yaml.safe_load(text)
+        except yaml.YAMLError as error:
+            raise CascadeError(f"Not valid YAML: {' '.join(str(error).split())}") from None
+        if not isinstance(fields, dict):
+            raise CascadeError("A scenario is a mapping of fields, such as `instances: 4`.")
+        storage.check_format_version(fields.pop("format_version", 1), FORMAT_VERSION, "The scenario")
+        return cls(**{str(name): value for name, value in fields.items()})
+
+    def save(self, path: storage.PathLike) -> None:
+        storage.write_atomically(path, self.to_yaml().encode())
+
+    @classmethod
+    def load_file(cls, path: storage.PathLike) -> Self:
+        text = storage.read_text(path)
+        try:
+            return cls.from_yaml(text)
+        except CascadeError as error:
+            raise CascadeError(f"{path}: {error}") from None
+
+    def _validate(self, fields: Mapping[str, Any], *, stored: bool) -> None:
+        try:
+            self.__pydantic_validator__.validate_python(fields, self_instance=self, context={"stored": stored})
+        except ValidationError as error:
+            raise CascadeError(storage.describe_invalid(error)) from None
+
+    @field_validator("trace", "model", "hardware", mode="before")
+    @classmethod
+    def _known_name_or_path(cls, value: object, info: ValidationInfo) -> object:
+        if isinstance(value, os.PathLike):
+            path = os.fspath(value)
+            return path if catalog.is_path(path) else f"./{path}"
+        if isinstance(value, Trace) and info.field_name == "trace":
+            return value
+        if not isinstance(value, str):
+            raise ValueError(f"{info.field_name}: should be a name or a path, not {type(value).__name__}.")
+        lists = {
+            "trace": catalog.trace_names,
+            "model": catalog.model_names,
+            "hardware": catalog.hardware_names,
+        }
+        known = lists[str(info.field_name)]()
+        if value not in known and not catalog.is_path(value) and not _is_stored(info):
+            raise unknown_name(str(info.field_name), value, known)
+        return value
+
+    @field_validator("policy", "router", "weights", "kv_dtype", "backend", mode="before")
+    @classmethod
+    def _known_choice(cls, value: object, info: ValidationInfo) -> object:
+        known = {
+            "policy": catalog.policy_names,
+            "router": catalog.ROUTERS,
+            "weights": get_args(Weights),
+            "kv_dtype": get_args(KvDtype),
+            "backend": get_args(Backend),
+        }[str(info.field_name)]
+        if value is not None and value not in known and not _is_stored(info):
+            raise unknown_name(str(info.field_name), value, known)
+        return value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len(given := [name for name in LOAD_FIELDS if getattr(self, name) is not None]) > 1:
+            raise ValueError(f"Give at most one of load, qps and concurrency, not {' and '.join(given)}.")
+        if self.chunk_size < self.max_batch_size:
+            raise ValueError(
+                f"chunk_size ({self.chunk_size}) must be at least max_batch_size ({self.max_batch_size}), "
+                "because every running request takes a token of each step."
+            )
+        if self.hbm_kv_tokens is not None and self.hbm_kv_tokens < self.block_size:
+            raise ValueError(f"hbm_kv_tokens must hold at least one block of {self.block_size} tokens.")
+        return self
+
+    @field_serializer("trace")
+    def _trace_by_name(self, trace: str | Trace) -> str:
+        return trace.name if isinstance(trace, Trace) else trace
+
+
+def scenario_fields(scenario: Scenario) -> dict[str, Any]:
+    """The scenario as plain data. A loaded trace becomes its name and the options that load it again."""
+    fields = scenario.model_dump(mode="json")
+    if isinstance(trace := scenario.trace, Trace):
+        fields |= {"seed": trace.seed} if trace.stand_in else {"trace_block_size": trace.block_size}
+    return fields
+
+
+def stored_scenario(fields: Mapping[str, Any]) -> Scenario:
+    """The scenario of a saved result, whose files and policy need not exist here."""
+    scenario = Scenario.__new__(Scenario)
+    scenario._validate(fields, stored=True)
+    return scenario
+
+
+def _is_stored(info: ValidationInfo) -> bool:
+    return bool(info.context and info.context.get("stored"))
