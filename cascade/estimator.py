@@ -1,0 +1,127 @@
+"""Step times, and the TTFT estimator built on them (section IV-B of the paper)."""
+
+from typing import cast
+
+from cascade.compiler import compiled, new_table
+from cascade.profiles.step_times import TABLE_TOKENS, StepTimes
+from cascade.records import Floats, Instance, PolicyState, Request
+from cascade.traces.prefix_tree import Integers
+
+# The prompt, and each decode's context, for which the default guardband is worked out.
+REFERENCE_TOKENS = 4096
+
+
+def new_policy_state(
+    step_times: StepTimes, *, chunk_size: int, max_batch_size: int, block_size: int, hbm_tokens: int
+) -> PolicyState:
+    """A state with the default guardband and no Tier-2 share."""
+    table = new_table(
+        PolicyState,
+        1,
+        chunk_size=chunk_size,
+        max_batch_size=max_batch_size,
+        block_size=block_size,
+        hbm_tokens=hbm_tokens,
+        decode_only=tuple(step_times.decode_only),
+        mixed=tuple(step_times.mixed),
+        by_tokens_s=step_times.by_tokens_s,
+    )
+    state = cast(PolicyState, table[0])
+    state.guardband = default_guardband(state)
+    return state
+
+
+@compiled
+def _by_tokens_s(state: PolicyState, tokens: int) -> float:
+    if tokens <= TABLE_TOKENS:
+        return float(state.by_tokens_s[tokens])
+    return float(state.by_tokens_s[TABLE_TOKENS]) * tokens / TABLE_TOKENS
+
+
+@compiled
+def attention_pairs(context_tokens: int, new_tokens: int) -> float:
+    return new_tokens * (context_tokens + new_tokens / 2)
+
+
+@compiled
+def step_s(state: PolicyState, decodes: int, decode_context: int, prefill_tokens: int, pairs: float) -> float:
+    """The time of one pass over a batch."""
+    attention = state.mixed if prefill_tokens else state.decode_only
+    return (
+        _by_tokens_s(state, decodes + prefill_tokens)
+        + attention.base_s
+        + attention.decode_sequence_s * decodes
+        + attention.decode_context_s * decode_context
+        + attention.prefill_token_s * prefill_tokens
+        + attention.prefill_pair_s * pairs
+    )
+
+
+@compiled
+def prefill_s(state: PolicyState, tokens: int, reused_tokens: int, decodes: int, decode_context: int) -> float:
+    """The time to prefill the rest of a prompt, given every step's whole chunk beside these decodes."""
+    new_tokens = tokens - reused_tokens
+    chunk = max(1, state.chunk_size - decodes)
+    whole_chunks, last_chunk = divmod(new_tokens, chunk)
+    seconds = whole_chunks * step_s(state, decodes, decode_context, chunk, 0.0)
+    if last_chunk:
+        seconds += step_s(state, decodes, decode_context, last_chunk, 0.0)
+    # The chunks' pairs add up to those of one pass, however the prompt is cut.
+    return seconds + state.mixed.prefill_pair_s * attention_pairs(reused_tokens, new_tokens)
+
+
+@compiled
+def zero_load_recompute_s(request: Request, state: PolicyState) -> float:
+    """Regime 1: an empty instance, and no reuse."""
+    return prefill_s(state, request.prefill_tokens, 0, 0, 0)
+
+
+@compiled
+def actual_load_recompute_s(request: Request, instance: Instance, state: PolicyState) -> float:
+    """Regime 2: beside the instance's present decodes, and no reuse."""
+    return actual_load_s(request, instance, state, 0)
+
+
+@compiled
+def actual_load_s(request: Request, instance: Instance, state: PolicyState, reused_tokens: int) -> float:
+    """Regime 3: beside the instance's present decodes, with a prefix reused."""
+    return prefill_s(state, request.prefill_tokens, reused_tokens, instance.decodes, instance.decode_context_tokens)
+
+
+@compiled
+def max_load_s(request: Request, instance: Instance, state: PolicyState, reused_tokens: int) -> float:
+    """Regime 4: beside a full batch of decodes like the present ones, as far as HBM can hold them."""
+    decodes = state.max_batch_size - 1
+    context = min(instance.decode_context_tokens * decodes // max(1, instance.decodes), state.hbm_tokens)
+    return prefill_s(state, request.prefill_tokens, reused_tokens, decodes, context)
+
+
+@compiled
+def guarded_s(actual_s: float, max_s: float, guardband: float) -> float:
+    """The effective latency L (Eq. 3)."""
+    return (actual_s + max_s) / 2 * guardband
+
+
+@compiled
+def estimate_s(request: Request, instance: Instance, state: PolicyState, reused_tokens: int) -> float:
+    """Eq. 3 for the tokens that are not reused. Queueing and transfers are spent from the budget instead."""
+    actual_s = actual_load_s(request, instance, state, reused_tokens)
+    return guarded_s(actual_s, max_load_s(request, instance, state, reused_tokens), state.guardband)
+
+
+@compiled
+def fill_alone_s(state: PolicyState, tokens: Integers, reused_tokens: Integers, seconds: Floats) -> None:
+    """Each prompt's prefill time on an empty instance."""
+    for index in range(len(tokens)):
+        seconds[index] = prefill_s(state, tokens[index], reused_tokens[index], 0, 0)
+
+
+@compiled
+def default_guardband(state: PolicyState) -> float:
+    """The least γ with which an estimate made beside half a batch still holds once the batch is full."""
+
+    def beside(decodes: int) -> float:
+        return prefill_s(state, REFERENCE_TOKENS, 0, decodes, min(decodes * REFERENCE_TOKENS, state.hbm_tokens))
+
+    half_s, full_s = beside(state.max_batch_size // 2), beside(state.max_batch_size - 1)
+    return max(1.0, full_s / guarded_s(half_s, full_s, 1.0))

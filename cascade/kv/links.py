@@ -1,0 +1,61 @@
+"""Shared links, and the time that a restore takes over them (Eq. 6 and 7)."""
+
+from cascade.compiler import compiled
+from cascade.kv.state import Link
+from cascade.records import LEGS, Offer
+
+
+@compiled
+def occupy(link: Link, now_s: float, tokens: int) -> float:
+    """Queue a transfer behind those already on the link, and return when it ends."""
+    if tokens <= 0:
+        return now_s
+    seconds = transfer_s(tokens, link.overhead_s, link.seconds_per_token)
+    link.free_at_s = max(link.free_at_s, now_s) + seconds
+    link.busy_s += seconds
+    return link.free_at_s
+
+
+@compiled
+def delay_s(link: Link, now_s: float) -> float:
+    """The wait for the link, and its fixed overhead δ."""
+    return max(0.0, link.free_at_s - now_s) + link.overhead_s
+
+
+@compiled
+def transfer_s(size: float, overhead_s: float, seconds_per_unit: float) -> float:
+    """The time to move KV along a path, given the sums over its links (Eq. 6). Bytes or tokens alike."""
+    return overhead_s + size * seconds_per_unit
+
+
+@compiled
+def restorable(budget_s: float, overhead_s: float, seconds_per_unit: float) -> float:
+    """The most that a path can deliver within the budget (Eq. 7)."""
+    return max(0.0, budget_s - overhead_s) / seconds_per_unit
+
+
+@compiled
+def restore_s(offer: Offer, tokens: int) -> float:
+    """Eq. 6 over every leg needed to have this long a prefix in HBM."""
+    seconds, reached = 0.0, offer.hbm_tokens
+    for leg in range(LEGS):
+        end = min(tokens, offer.end_tokens[leg])
+        if end > reached:
+            seconds += transfer_s(end - reached, offer.overhead_s[leg], offer.seconds_per_token[leg])
+            reached = end
+    return seconds
+
+
+@compiled
+def restorable_tokens(offer: Offer, budget_s: float, block_size: int) -> int:
+    """Eq. 7 leg by leg: the longest block-aligned prefix that can be in HBM within the budget."""
+    reached = offer.hbm_tokens
+    for leg in range(LEGS):
+        tokens = offer.end_tokens[leg] - reached
+        if tokens > 0:
+            affordable = restorable(budget_s, offer.overhead_s[leg], offer.seconds_per_token[leg])
+            if affordable < tokens:
+                return reached + int(affordable) // block_size * block_size
+            budget_s -= transfer_s(tokens, offer.overhead_s[leg], offer.seconds_per_token[leg])
+            reached += tokens
+    return reached

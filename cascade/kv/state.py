@@ -1,0 +1,168 @@
+"""The KV manager's records, and how they are laid out for a trace and a cluster."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cascade.compiler import Int32, Record, Table, new_table
+from cascade.profiles.deployment import Deployment, LinkSpeed
+from cascade.records import NOBODY, Offer
+from cascade.traces.prefix_tree import NO_RUN, Integers, PrefixTree
+from cascade.traces.trace import Trace
+
+HBM, DRAM, NVME = range(3)
+TIERS = 3
+
+OPEN_ENDED = 2**30
+
+
+class Run(Record):
+    """Blocks `start` to `end` of every sequence that passes through this part of the prefix tree."""
+
+    parent: Int32
+    start: Int32
+    end: Int32
+    holders: Int32  # how many instances can ever hold it
+    first_copy: Int32  # from here, `holders` copies for each tier: the cluster-wide index
+
+
+class Copy(Record):
+    """What one cache holds of a run, which is always the run's first blocks."""
+
+    owner: Int32  # an instance in HBM, and a node below it
+    run: Int32
+    blocks: Int32
+    pins: Int32  # admitted requests that use it
+    older: Int32  # in the cache's LRU ring, which holds the copies with blocks and without pins
+    newer: Int32
+
+
+class Cache(Record):
+    tier: int
+    owner: int
+    capacity_blocks: int
+    pinned_blocks: int  # HBM only: held by admitted requests, computed or not
+    evictable_blocks: int
+    ring: int  # an empty copy that stands between the newest and the oldest
+
+
+class Link(Record):
+    """One queue, for reads and writes alike."""
+
+    overhead_s: float
+    seconds_per_token: float
+    free_at_s: float
+    busy_s: float
+
+
+class Claim(Record):
+    """A request's place in the prefix tree, and what it has asked of the tiers."""
+
+    shared_run: Int32  # ends with the last block of its prompt that any other request has
+    own_run: Int32  # follows that, for the rest of its prompt and what it generates
+    answer_run: Int32  # where its blocks go when it finishes: the next turn's path, or its own run
+    hbm_tokens: Int32  # found in HBM at its last admission
+    instance: Int32
+    node: Int32
+    restore_limit_tokens: Int32
+    staged_tokens: Int32  # the prefix being brought into local DRAM
+    staged_from_tokens: Int32
+    nvme_from_tokens: Int32  # where the part read from NVMe begins
+    remote_tokens: Int32  # still to cross between nodes
+
+
+class Settings(Record):
+    block_size: int
+    instances: int
+    instances_per_node: int
+    stages_in_dram: bool  # else every hop waits for admission
+
+
+class KvManager(NamedTuple):
+    settings: Settings
+    runs: Table[Run]
+    copies: Table[Copy]
+    caches: Table[Cache]  # by tier and owner
+    links: Table[Link]  # by the tier that it feeds from, or REMOTE, and owner
+    claims: Table[Claim]  # by request
+    offer: Offer  # the last lookup's answer
+
+
+REMOTE = 0  # in `links`, in HBM's place
+
+
+def new_kv_manager(
+    trace: Trace, deployment: Deployment, *, instances: int, block_size: int, blocking_restore: bool = False
+) -> KvManager:
+    tree, own_run, users = _with_own_runs(trace)
+    rings = np.arange(TIERS * instances)
+    # A request stays on one instance, so a run has no more holders than users: the index is laid out once.
+    holders = np.minimum(users, instances)
+    last_copy = len(rings) + TIERS * np.cumsum(holders)
+    runs = new_table(
+        Run,
+        len(holders),
+        parent=tree.parent,
+        start=tree.tokens_through(tree.parent) // block_size,
+        end=tree.end_tokens // block_size,
+        holders=holders,
+        first_copy=last_copy - TIERS * holders,
+    )
+    copies = new_table(Copy, last_copy[-1], owner=NOBODY)
+    copies["older"][rings] = copies["newer"][rings] = rings
+
+    capacities = (deployment.hbm_blocks, deployment.dram_blocks, deployment.nvme_blocks)
+    caches = new_table(
+        Cache,
+        (TIERS, instances),
+        tier=np.arange(TIERS)[:, None],
+        owner=np.arange(instances),
+        capacity_blocks=np.array(capacities)[:, None],
+        ring=rings.reshape(TIERS, instances),
+    )
+    settings = new_table(
+        Settings,
+        1,
+        block_size=block_size,
+        instances=instances,
+        instances_per_node=deployment.instances_per_node,
+        stages_in_dram=deployment.dram_blocks > 0 and not blocking_restore,
+    )
+    claims = new_table(Claim, len(trace), shared_run=tree.prompt_run, own_run=own_run, answer_run=tree.answer_run)
+    return KvManager(settings[0], runs, copies, caches, _links(deployment, instances), claims, new_table(Offer, 1)[0])
+
+
+def _with_own_runs(trace: Trace) -> tuple[PrefixTree, Integers, Integers]:
+    """The trace's tree with a run of its own for each request, those runs, and every run's number of users.
+
+    A request's own run is open-ended, and takes the place of all that no other request uses.
+    """
+    tree = trace.prefixes
+    is_answered = tree.answer_run != NO_RUN
+    users = tree.visits(np.where(is_answered, tree.answer_run, tree.prompt_run))
+    shared_run = tree.prompt_run.copy()
+    is_private = np.append(users == 1, False)  # the spare entry is NO_RUN's
+    while (climbing := is_private[shared_run] & ~is_answered).any():
+        users[shared_run[climbing]] = 0
+        shared_run[climbing] = tree.parent[shared_run[climbing]]
+    own_run = len(tree.parent) + np.arange(len(trace))
+    extended = PrefixTree(
+        parent=np.concatenate([tree.parent, shared_run]),
+        end_tokens=np.concatenate([tree.end_tokens, np.full(len(trace), OPEN_ENDED)]),
+        prompt_run=shared_run,
+        answer_run=np.where(is_answered, tree.answer_run, own_run),
+    )
+    return extended, own_run, np.concatenate([users, np.ones_like(own_run)])
+
+
+def _links(deployment: Deployment, instances: int) -> Any:
+    speeds: dict[int, LinkSpeed] = {
+        REMOTE: deployment.remote_link,
+        DRAM: deployment.dram_link,
+        NVME: deployment.nvme_link,
+    }
+    links = new_table(Link, (len(speeds), instances))
+    for kind, speed in speeds.items():
+        links["overhead_s"][kind] = speed.overhead_s
+        links["seconds_per_token"][kind] = speed.seconds_per_byte * deployment.kv_bytes_per_token
+    return links

@@ -1,0 +1,1 @@
+"""The policy core: the budget, the choices that spend it, and the queues that they order."""

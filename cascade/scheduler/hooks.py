@@ -1,0 +1,60 @@
+"""The fixed signatures through which a policy reaches a compiled engine, with no rebuild of either."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numba
+from numba import types
+from numba.core.errors import NumbaError
+
+from cascade.compiler import numba_type
+from cascade.errors import CascadeError
+from cascade.records import Instance, Offer, PolicyState, Request
+
+RankHook = Callable[[Request, Instance, PolicyState], tuple[float, float]]
+CountHook = Callable[[Request, Instance, PolicyState], int]
+RestoreHook = Callable[[Request, Instance, PolicyState, Offer], int]
+SpillHook = Callable[[Request, Instance, PolicyState, float], bool]
+AfterStepHook = Callable[[Request, Instance, PolicyState], None]
+
+
+class Hooks(NamedTuple):
+    route: RankHook
+    order: RankHook
+    tier: CountHook
+    restore: RestoreHook
+    victim: RankHook
+    spill: SpillHook
+    chunk_size: CountHook
+    after_step: AfterStepHook
+
+
+_RECORDS = tuple(map(numba_type, (Request, Instance, PolicyState)))
+_PAIR = types.UniTuple(types.float64, 2)
+_SIGNATURES = {
+    "route": _PAIR(*_RECORDS),
+    "order": _PAIR(*_RECORDS),
+    "tier": types.int64(*_RECORDS),
+    "restore": types.int64(*_RECORDS, numba_type(Offer)),
+    "victim": _PAIR(*_RECORDS),
+    "spill": types.boolean(*_RECORDS, types.float64),
+    "chunk_size": types.int64(*_RECORDS),
+    "after_step": types.none(*_RECORDS),
+}
+
+HOOKS_TYPE = types.NamedTuple([types.FunctionType(_SIGNATURES[name]) for name in Hooks._fields], Hooks)
+
+
+@lru_cache(maxsize=256)
+def compile_hook(name: str, function: Callable[..., Any]) -> Any:
+    """The function, plain Python or already under Numba, compiled to the hook's signature."""
+    signature = _SIGNATURES[name]
+    is_ours = getattr(function, "__module__", "").startswith("cascade.")
+    try:
+        dispatcher: Any = function if is_ours else numba.njit(nogil=True)(getattr(function, "py_func", function))
+        dispatcher.compile(signature)
+    except (NumbaError, TypeError) as error:
+        label = getattr(function, "__qualname__", repr(function))
+        raise CascadeError(f"The {name} hook {label} cannot be compiled.\n{error}") from None
+    return dispatcher

@@ -1,0 +1,83 @@
+"""Policies, each a composition of separate choices."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any, Self
+
+from cascade import catalog, router
+from cascade.errors import CascadeError, unknown_name
+from cascade.scheduler import order as orders
+from cascade.scheduler import preemption, restores, steps, tiers
+from cascade.scheduler.hooks import (
+    AfterStepHook,
+    CountHook,
+    Hooks,
+    RankHook,
+    RestoreHook,
+    SpillHook,
+    compile_hook,
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Policy:
+    """One function for each decision. The defaults are vLLM's with LMCache."""
+
+    route: RankHook = router.prefix_aware
+    order: RankHook = orders.first_come
+    tier: CountHook = tiers.single_tier
+    restore: RestoreHook = restores.every_hit
+    victim: RankHook = orders.first_come
+    spill: SpillHook = preemption.always_spill
+    chunk_size: CountHook = steps.fixed_chunk
+    after_step: AfterStepHook = steps.keep_no_account
+
+    def replace(self, **hooks: Callable[..., Any]) -> Self:
+        for name in hooks.keys() - Hooks._fields:
+            raise unknown_name("hook", name, Hooks._fields)
+        return dataclasses.replace(self, **hooks)
+
+
+_BUILT_IN = {
+    "fcfs": Policy(),
+    "edf": Policy(order=orders.earliest_deadline, victim=orders.earliest_deadline),
+    "sjf": Policy(order=orders.shortest_input, victim=orders.shortest_input),
+    "cascade": Policy(
+        order=orders.least_budget,
+        tier=tiers.by_slack,
+        restore=restores.within_budget,
+        victim=preemption.most_budget,
+        spill=preemption.spill_within_budget,
+    ),
+    "cascade-literal": Policy(
+        order=orders.least_initial_budget,
+        tier=tiers.by_initial_budget,
+        restore=restores.within_initial_budget,
+        victim=orders.least_initial_budget,
+        spill=preemption.spill_within_initial_budget,
+    ),
+}
+_registered = dict(_BUILT_IN)
+
+
+def get_policy(name: str) -> Policy:
+    if name not in _registered:
+        raise unknown_name("policy", name, _registered)
+    return _registered[name]
+
+
+def register_policy(name: str, policy: Policy) -> None:
+    """Make the policy available to scenarios under this name, in place of any earlier one of yours."""
+    if name in _BUILT_IN:
+        raise CascadeError(f"{name!r} is a built-in policy. Register yours under another name.")
+    if not re.fullmatch(r"\w[\w.+-]*", name):  # it becomes a folder's name
+        raise CascadeError(f"A policy's name is made of letters, digits and . _ + -, unlike {name!r}.")
+    compile_policy(policy)  # so that a mistake shows where it was made
+    _registered[name] = policy
+    if name not in catalog.policy_names:
+        catalog.policy_names.append(name)
+
+
+def compile_policy(policy: Policy) -> Hooks:
+    return Hooks(*(compile_hook(name, getattr(policy, name)) for name in Hooks._fields))
