@@ -1,0 +1,1 @@
+"""The drivers that play a scenario through the policy core."""

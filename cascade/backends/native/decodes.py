@@ -1,0 +1,56 @@
+"""An instance's running decodes. A step costs the same however many there are."""
+
+from cascade.backends.native.state import DECODING, Cluster, Decode
+from cascade.compiler import compiled
+from cascade.records import Instance, Request
+
+
+@compiled
+def tokens_to_generate(cluster: Cluster, request: Request) -> int:
+    ledger = cluster.ledgers[request.index]
+    return min(ledger.output_tokens, ledger.room_for_tokens) - request.generated_tokens
+
+
+@compiled
+def start_decoding(cluster: Cluster, request: Request, instance: Instance) -> None:
+    worker = cluster.workers[instance.index]
+    # The steps so far belong to the others' gaps, and not to the newcomer's.
+    for position in range(instance.decodes):
+        other = cluster.decodes[instance.index, position]
+        other.max_gap_s = max(other.max_gap_s, worker.recent_gap_s)
+    worker.recent_gap_s = 0.0
+
+    decode = cluster.decodes[instance.index, instance.decodes]
+    decode.request, decode.max_gap_s = request.index, 0.0
+    decode.context_offset = request.prefill_tokens - instance.steps
+    decode.last_step = instance.steps + tokens_to_generate(cluster, request)
+    if not instance.decodes or decode.last_step < worker.next_ending_step:
+        worker.next_ending_step = decode.last_step
+    cluster.ledgers[request.index].phase = DECODING
+    _count(cluster, decode, instance, +1)
+
+
+@compiled
+def stop_decoding(cluster: Cluster, instance: Instance, position: int) -> int:
+    """Take a decode out of the batch, bring its records up to date, and return its context's length."""
+    decode = cluster.decodes[instance.index, position]
+    request, ledger = cluster.requests[decode.request], cluster.ledgers[decode.request]
+    context_tokens = decode.context_offset + instance.steps
+    request.generated_tokens = context_tokens - request.input_tokens + 1
+    recent_gap_s = cluster.workers[instance.index].recent_gap_s
+    ledger.max_token_gap_s = max(ledger.max_token_gap_s, decode.max_gap_s, recent_gap_s)
+    ledger.last_token_s = instance.now_s
+    _count(cluster, decode, instance, -1)
+    for later in range(position, instance.decodes):
+        into, moved = cluster.decodes[instance.index, later], cluster.decodes[instance.index, later + 1]
+        into.request, into.context_offset = moved.request, moved.context_offset
+        into.last_step, into.max_gap_s = moved.last_step, moved.max_gap_s
+    return context_tokens
+
+
+@compiled
+def _count(cluster: Cluster, decode: Decode, instance: Instance, sign: int) -> None:
+    instance.decodes += sign
+    instance.decode_context_tokens += sign * (decode.context_offset + instance.steps)
+    # It needs a new block in the steps that find its context a whole number of blocks.
+    cluster.growth[instance.index, -decode.context_offset % cluster.state.block_size] += sign

@@ -1,0 +1,74 @@
+"""The engine as Python sees it: compile it, run it in slices, and collect what happened."""
+
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, cast
+
+import numba
+import numpy as np
+import polars as pl
+from numba.core import event
+
+from cascade.backends.native.loop import advance
+from cascade.backends.native.state import REJECTED, Cluster, new_cluster
+from cascade.experiment import Experiment
+from cascade.metrics import Outcomes
+from cascade.progress import progress_bar
+from cascade.scheduler.hooks import HOOKS_TYPE, Hooks
+from cascade.scheduler.policies import compile_policy
+
+# Compiled code ignores Ctrl-C, so it comes back to Python about this often.
+_SLICE_S = 0.05
+
+_LEDGER_COLUMNS = (
+    *("first_token_s", "last_token_s", "max_token_gap_s", "queue_s", "restore_s", "preempt_s", "prefill_s"),
+    *("hbm_tokens", "dram_tokens", "nvme_tokens", "was_in_tier2", "decode_preemptions"),
+)
+
+
+def run(experiment: Experiment, *, progress: bool) -> Outcomes:
+    began_cpu_s = time.thread_time()
+    cluster = new_cluster(experiment)
+    cpu_s = time.thread_time() - began_cpu_s
+    advance_by, hooks = compile_engine(cluster), compile_policy(experiment.policy)
+
+    events = 1000
+    with progress_bar(experiment.scenario.policy, len(cluster.requests), shown=progress) as report:
+        while cluster.clock.ended < len(cluster.requests):
+            began_cpu_s = time.thread_time()
+            advance_by(cluster, hooks, events)
+            slice_s = time.thread_time() - began_cpu_s
+            cpu_s += slice_s
+            events = max(1, int(events * min(4, _SLICE_S / max(slice_s, 1e-6))))
+            report(int(cluster.clock.ended))
+    return _outcomes(cluster, cpu_s)
+
+
+def compile_engine(cluster: Cluster) -> Callable[[Cluster, Hooks, int], None]:
+    """`advance`, taking any policy's hooks as function pointers."""
+    with event.install_listener("numba:compile", _CompileNotice()):
+        entry = cast(Any, advance).compile((numba.typeof(cluster), HOOKS_TYPE, numba.int64))
+    return cast(Callable[[Cluster, Hooks, int], None], entry)
+
+
+class _CompileNotice(event.Listener):  # type: ignore[misc]
+    def on_start(self, started: Any) -> None:
+        if started.data["dispatcher"] is advance:
+            print("Compiling the engine. This happens once, and takes about half a minute.", file=sys.stderr)
+
+    def on_end(self, ended: Any) -> None:
+        """Numba requires both."""
+
+
+def _outcomes(cluster: Cluster, cpu_s: float) -> Outcomes:
+    requests, ledgers, claims = (np.asarray(table) for table in (cluster.requests, cluster.ledgers, cluster.kv.claims))
+    from_requests = ("arrival_s", "budget_s", "generated_tokens", "preemptions")
+    columns = {
+        **{name: requests[name] for name in from_requests},
+        **{name: ledgers[name] for name in _LEDGER_COLUMNS},
+        "instance": claims["instance"],
+        "rejected": ledgers["phase"] == REJECTED,
+    }
+    table = pl.DataFrame({name: np.ascontiguousarray(column) for name, column in columns.items()})
+    return Outcomes(table, cpu_s)

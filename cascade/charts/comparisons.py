@@ -1,0 +1,71 @@
+"""Charts that set policies side by side."""
+
+import altair as alt
+import numpy as np
+import polars as pl
+
+from cascade.charts.style import policy_colour
+from cascade.display import trace_label
+from cascade.result import LENGTH_BINS
+from cascade.studies.comparison import Comparison
+
+_WIDTH, _HEIGHT = 520, 260
+_CURVE_POINTS = 200
+
+
+def violations_by_length(comparison: Comparison) -> alt.Chart:
+    """Who pays: each policy's violation rate in the six bins of input length."""
+    rates = pl.DataFrame(
+        {"policy": policy, "length_bin": name, "violation_rate": rate}
+        for policy, result in comparison.items()
+        for name, rate in zip(LENGTH_BINS, result.summary["violation_rate_by_length"], strict=True)
+        if rate is not None
+    )
+    chart: alt.Chart = (
+        alt.Chart(rates, title=_title("SLO violations by input length", comparison), width=_WIDTH, height=_HEIGHT)
+        .mark_bar()
+        .encode(
+            alt.X(
+                "length_bin:N",
+                title="Input length (percentile)",
+                sort=LENGTH_BINS,
+                axis=alt.Axis(labelAngle=0),
+            ),
+            alt.XOffset("policy:N", sort=list(comparison)),
+            alt.Y("violation_rate:Q", title="Requests that miss their SLO", axis=alt.Axis(format="%")),
+            policy_colour(comparison),
+        )
+    )
+    return chart
+
+
+def ttft_distribution(comparison: Comparison) -> alt.LayerChart:
+    """How late is late: TTFT as a multiple of each request's own target, so that all classes share one SLO line."""
+    shares = np.linspace(0, 1, _CURVE_POINTS + 1)
+    curves = []
+    for policy, result in comparison.items():
+        ratios = result.requests.filter(~pl.col("warmup")).select(pl.col("ttft_s") / pl.col("ttft_slo_s")).drop_nulls()
+        if len(ratios):
+            curves.append(pl.DataFrame({"policy": policy, "share": shares, "ratio": np.quantile(ratios, shares)}))
+    lines = (
+        alt.Chart(pl.concat(curves) if curves else pl.DataFrame())
+        .mark_line()
+        .encode(
+            alt.X("ratio:Q", title="TTFT ÷ its target", scale=alt.Scale(type="log"), axis=alt.Axis(format="~g")),
+            alt.Y("share:Q", title="Requests at or below", axis=alt.Axis(format="%")),
+            policy_colour(comparison),
+        )
+    )
+    target = alt.Chart(pl.DataFrame({"ratio": [1.0]})).encode(x="ratio:Q")
+    label = target.mark_text(text="SLO", align="left", dx=4, y=_HEIGHT - 10)
+    title = _title("Time to first token", comparison)
+    return alt.LayerChart(
+        layer=[lines, target.mark_rule(strokeDash=[4, 4]), label], title=title, width=_WIDTH, height=_HEIGHT
+    )
+
+
+def _title(text: str, comparison: Comparison) -> alt.Title:
+    result = next(iter(comparison.values()))
+    scenario = result.scenario
+    subtitle = f"{trace_label(result)}, {scenario.instances} × {scenario.model} on {scenario.hardware}"
+    return alt.Title(text, subtitle=subtitle, anchor="start")

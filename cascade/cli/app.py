@@ -1,0 +1,55 @@
+"""The command's entry point: results on standard output, and everything else on standard error."""
+
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+import cascade
+from cascade.cli.run import run
+from cascade.cli.trace import inspect
+from cascade.errors import CascadeError, CascadeWarning, printable
+
+USER_ERROR = 2
+
+_SETTINGS: dict[str, Any] = {
+    "no_args_is_help": True,
+    "add_completion": False,
+    "pretty_exceptions_enable": False,
+}
+
+app = typer.Typer(**_SETTINGS)
+app.command()(run)
+trace_app = typer.Typer(help="Work with traces.", **_SETTINGS)
+trace_app.command()(inspect)
+app.add_typer(trace_app, name="trace")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"cascade {cascade.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _workbench(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """A workbench for SLO-aware LLM serving. Start with `cascade run`."""
+
+
+def main() -> None:
+    format_other = warnings.formatwarning
+
+    def format_warning(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> str:
+        is_ours = issubclass(category, CascadeWarning)
+        return f"warning: {printable(message)}\n" if is_ours else format_other(message, category, *place, **more)
+
+    warnings.formatwarning = format_warning
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # an ASCII terminal still gets its table
+    try:
+        app(prog_name="cascade")
+    except CascadeError as error:
+        print(f"error: {printable(error)}", file=sys.stderr)
+        sys.exit(USER_ERROR)

@@ -1,0 +1,42 @@
+"""`cascade run`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cascade import storage
+from cascade.cli.scenario_flags import scenario_from, with_scenario_flags
+
+
+@with_scenario_flags
+def run(
+    file: Annotated[Path | None, typer.Argument(metavar="[SCENARIO.yaml]", help="Flags override its fields.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a list of summaries.")] = False,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Save the results here.")] = None,
+    **flags: Any,
+) -> None:
+    """Compare policies on one scenario. With no trace and no file: the Mixed stand-in, just past saturation."""
+    scenario = scenario_from(file, flags)
+    if out is not None:
+        storage.check_writable(out)
+
+    # Only now, so that help and mistakes do not wait for the compiler to load.
+    from rich.console import Console
+
+    from cascade import display
+    from cascade.studies.comparison import PAPER_POLICIES, compare
+
+    from_file = [scenario.policy] if "policy" in scenario.model_fields_set else PAPER_POLICIES
+    comparison = compare(scenario, flags["policy"] or from_file)
+    try:
+        if as_json:
+            print(json.dumps([result.summary for result in comparison.values()], indent=2, allow_nan=False))
+        else:
+            Console().print(display.for_terminal(list(comparison.values())))
+    finally:  # a closed pipe must not cost the results
+        if out is not None:
+            comparison.save(out)
+            print(f"Saved in {out}", file=sys.stderr)

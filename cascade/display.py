@@ -1,0 +1,173 @@
+"""Results side by side, for a terminal or a notebook."""
+
+import html
+import io
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rich import box
+from rich.console import Console, Group
+from rich.table import Table
+from rich.text import Text
+
+from cascade.errors import printable
+from cascade.result import CAUSES, LENGTH_BINS, Result
+
+STAND_IN = "synthetic stand-in"
+
+_MOST_CLASSES = 8
+_TEXT_WIDTH = 100
+
+Summary = dict[str, Any]
+
+
+class _Row(NamedTuple):
+    label: str  # indented under the row that it breaks down
+    cells: list[str]
+
+
+def trace_label(result: Result) -> str:
+    name = result.summary["trace"]
+    return f"{name} ({STAND_IN})" if result.summary["stand_in"] else printable(Path(name).name)
+
+
+def for_terminal(results: Sequence[Result]) -> Group:
+    table = Table(box=box.HORIZONTALS, pad_edge=False, border_style="dim")
+    table.add_column(overflow="fold")
+    for result in results:
+        table.add_column(Text(printable(result.summary["policy"])), justify="right", overflow="fold")
+    for section in _sections(results):
+        for row in section:
+            table.add_row(*map(Text, [row.label, *row.cells]))
+        table.add_section()
+    title, *setting = _heading(results[0])
+    notes = (Text(note, "dim") for note in _notes(results[0]))
+    return Group(Text(title, "bold"), *map(Text, setting), table, *notes)
+
+
+def as_text(results: Sequence[Result]) -> str:
+    text = io.StringIO()
+    Console(file=text, width=_TEXT_WIDTH, color_system=None, force_jupyter=False).print(for_terminal(results))
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def as_html(results: Sequence[Result]) -> str:
+    def cells(tag: str, texts: Sequence[str]) -> str:
+        return "".join(f'<{tag} style="text-align:right">{html.escape(text)}</{tag}>' for text in texts)
+
+    def line(row: _Row) -> str:
+        style = "padding-left:2em" if row.label.startswith(" ") else "font-weight:600"
+        label = f'<td style="text-align:left;{style}">{html.escape(row.label.strip())}</td>'
+        return f"<tr>{label}{cells('td', row.cells)}</tr>"
+
+    title, *setting = map(html.escape, _heading(results[0]))
+    header = cells("th", ["", *(result.summary["policy"] for result in results)])
+    bodies = (
+        f'<tbody style="border-top:1px solid #8888">{"".join(map(line, rows))}</tbody>' for rows in _sections(results)
+    )
+    notes = "<br>".join(map(html.escape, _notes(results[0])))
+    # The two classes keep MathJax from reading a $ in a user's text as mathematics.
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore"><p><strong>{title}</strong><br>{"<br>".join(setting)}</p>'
+        f'<table style="margin-left:0"><thead><tr>{header}</tr></thead>{"".join(bodies)}</table>'
+        f"<p><small>{notes}</small></p></div>"
+    )
+
+
+def _heading(result: Result) -> list[str]:
+    scenario, summary = result.scenario, result.summary
+    if scenario.concurrency:
+        load = f"from {scenario.concurrency:,} closed-loop clients"
+    else:
+        load = f"at {summary['requests'] / summary['window_s']:,.3g} a second"
+        load += f" (load {scenario.load:g})" if scenario.load else ""
+    return [
+        f"{trace_label(result)}: {summary['requests']:,} requests {load}",
+        printable(
+            f"{scenario.instances} × {scenario.model} on {scenario.hardware}, TP{scenario.tensor_parallel}, "
+            f"{result.provenance['weights']} weights, {scenario.kv_dtype} KV"
+        ),
+    ]
+
+
+def _sections(results: Sequence[Result]) -> list[list[_Row]]:
+    summaries = [result.summary for result in results]
+
+    def row(label: str, show: Callable[[float], str], *keys: str | int) -> _Row:
+        values: list[Any] = summaries
+        for key in keys:
+            values = [value[key] for value in values]
+        return _Row(printable(label), ["–" if value is None else show(value) for value in values])
+
+    def goodput_over(label: str, tokens_per_s: float, show: Callable[[float], str]) -> list[_Row]:
+        return [row(label, lambda value: show(value / tokens_per_s), "goodput_tokens_per_s")] if tokens_per_s else []
+
+    first = summaries[0]
+    baseline = first["goodput_tokens_per_s"] if len(results) > 1 else 0
+    classes = list(first["violation_rate_by_class"])
+    causes = [cause for cause in CAUSES if any(summary["violations_by_cause"][cause] for summary in summaries)]
+    by_class = [row(f"  {name}", _percent, "violation_rate_by_class", name) for name in classes[:_MOST_CLASSES]]
+    sections = [
+        [
+            row("Goodput, tokens/s", "{:,.0f}".format, "goodput_tokens_per_s"),
+            *goodput_over("  of the offered", first["offered_tokens_per_s"], _percent),
+            *goodput_over(f"  against {first['policy']}", baseline, "{:.2f}×".format),
+        ],
+        [
+            row("SLO violations", _percent, "violation_rate"),
+            *(row(f"  cause: {cause}", "{:,}".format, "violations_by_cause", cause) for cause in causes),
+        ],
+        [
+            row("Jain's index, by length", "{:.3f}".format, "jain_index"),
+            *(
+                row(f"  violations, {name}", _percent, "violation_rate_by_length", at)
+                for at, name in enumerate(LENGTH_BINS)
+            ),
+        ],
+        [row("Jain's index, by class", "{:.3f}".format, "jain_index_by_class"), *by_class] if len(classes) > 1 else [],
+        [
+            row("TTFT, p50", _duration, "ttft_p50_s"),
+            row("TTFT, p99", _duration, "ttft_p99_s"),
+            row("TPOT, mean", _duration, "tpot_mean_s"),
+            row("TPOT, p99", _duration, "tpot_p99_s"),
+        ],
+        [
+            row("Prefix hit rate", _percent, "prefix_hit_rate"),
+            *(row(f"  {tier}", _percent, f"{tier.lower()}_hit_rate") for tier in ("HBM", "DRAM", "NVMe")),
+        ],
+        [
+            row("Sent to Tier-2", _percent, "tier2_fraction"),
+            row("Preempted prefills", "{:,}".format, "preemptions"),
+            row("Preempted decodes", "{:,}".format, "decode_preemptions"),
+        ],
+    ]
+    return [section for section in sections if section]
+
+
+def _notes(result: Result) -> list[str]:
+    provenance, summary = result.provenance, result.summary
+    targets = [
+        f"{name} {_duration(slo['ttft_s'])} and {_duration(slo['tpot_s'])}" for name, slo in provenance["slo"].items()
+    ]
+    notes = [f"TTFT and TPOT targets: {'; '.join(targets[:_MOST_CLASSES])}."]
+    if len(targets) > _MOST_CLASSES:
+        notes.append(f"Only {_MOST_CLASSES} of the {len(targets):,} classes are listed; the summary has them all.")
+    if summary["stand_in"]:
+        notes.append(f"The trace is a {STAND_IN} for the paper's, not recorded traffic.")
+    if summary["skipped"]:
+        notes.append(f"Rows of the trace skipped for having no input or no output: {summary['skipped']:,}.")
+    notes += [f"The trace reader {note}." for note in provenance["trace_notes"]]
+    if provenance["assumed_figures"]:
+        notes.append(f"Assumed hardware figures: {', '.join(provenance['assumed_figures'])}.")
+    return list(map(printable, notes))
+
+
+def _percent(fraction: float) -> str:
+    return "<0.1%" if 0 < fraction < 0.0005 else f"{fraction:.1%}"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
+    return f"{seconds:.3g} s" if seconds < 999.5 else f"{seconds:,.0f} s"
