@@ -92,7 +92,8 @@ def actual_load_s(request: Request, instance: Instance, state: PolicyState, reus
 def max_load_s(request: Request, instance: Instance, state: PolicyState, reused_tokens: int) -> float:
     """Regime 4: beside a full batch of decodes like the present ones, as far as HBM can hold them."""
     decodes = state.max_batch_size - 1
-    context = min(instance.decode_context_tokens * decodes // max(1, instance.decodes), state.hbm_tokens)
+    most = max(state.hbm_tokens, instance.decode_context_tokens)  # shared prefixes let contexts exceed HBM
+    context = min(instance.decode_context_tokens * decodes // max(1, instance.decodes), most)
     return prefill_s(state, request.prefill_tokens, reused_tokens, decodes, context)
 
 

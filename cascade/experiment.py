@@ -9,9 +9,9 @@ from cascade.errors import CascadeError, unknown_name
 from cascade.estimator import new_policy_state, prefill_s, step_s
 from cascade.profiles.deployment import Deployment, deploy
 from cascade.records import Floats, PolicyState
-from cascade.router import ROUTERS
 from cascade.scenario import Scenario, Slo
-from cascade.scheduler.policies import Policy, get_policy
+from cascade.scheduler.hooks import Hooks
+from cascade.scheduler.policies import compiled_hooks
 from cascade.traces.loading import load_trace
 from cascade.traces.trace import DEFAULT_CLASS, Trace, first_seconds
 
@@ -37,9 +37,8 @@ class Experiment:
     targets: dict[str, Targets]  # in the order of the trace's classes
 
     @property
-    def policy(self) -> Policy:
-        policy = get_policy(self.scenario.policy)
-        return policy.replace(route=ROUTERS[self.scenario.router]) if self.scenario.router else policy
+    def hooks(self) -> Hooks:
+        return compiled_hooks(self.scenario.policy, self.scenario.router)
 
     @property
     def ttft_target_s(self) -> Floats:

@@ -1,7 +1,6 @@
 """The fixed signatures through which a policy reaches a compiled engine, with no rebuild of either."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numba
@@ -9,7 +8,7 @@ from numba import types
 from numba.core.errors import NumbaError
 
 from cascade.compiler import numba_type
-from cascade.errors import CascadeError
+from cascade.errors import CascadeError, unknown_name
 from cascade.records import Instance, Offer, PolicyState, Request
 
 RankHook = Callable[[Request, Instance, PolicyState], tuple[float, float]]
@@ -31,12 +30,13 @@ class Hooks(NamedTuple):
 
 
 _RECORDS = tuple(map(numba_type, (Request, Instance, PolicyState)))
+_OFFER = numba_type(Offer)
 _PAIR = types.UniTuple(types.float64, 2)
 _SIGNATURES = {
     "route": _PAIR(*_RECORDS),
     "order": _PAIR(*_RECORDS),
     "tier": types.int64(*_RECORDS),
-    "restore": types.int64(*_RECORDS, numba_type(Offer)),
+    "restore": types.int64(*_RECORDS, _OFFER),
     "victim": _PAIR(*_RECORDS),
     "spill": types.boolean(*_RECORDS, types.float64),
     "chunk_size": types.int64(*_RECORDS),
@@ -46,15 +46,21 @@ _SIGNATURES = {
 HOOKS_TYPE = types.NamedTuple([types.FunctionType(_SIGNATURES[name]) for name in Hooks._fields], Hooks)
 
 
-@lru_cache(maxsize=256)
 def compile_hook(name: str, function: Callable[..., Any]) -> Any:
-    """The function, plain Python or already under Numba, compiled to the hook's signature."""
+    """The function, plain Python or already under Numba, compiled to the hook's signature.
+
+    A user's function is compiled afresh, because Numba freezes the values of the variables that it reads.
+    """
     signature = _SIGNATURES[name]
     is_ours = getattr(function, "__module__", "").startswith("cascade.")
     try:
         dispatcher: Any = function if is_ours else numba.njit(nogil=True)(getattr(function, "py_func", function))
         dispatcher.compile(signature)
-    except (NumbaError, TypeError) as error:
+    except (NumbaError, TypeError, KeyError) as error:
+        cause: object = error
+        if isinstance(error, KeyError):  # how Numba reports a field that a record lacks
+            fields = dict.fromkeys(field for record in (*_RECORDS, _OFFER) for field in record.fields)
+            cause = unknown_name("field", error.args[0], fields)
         label = getattr(function, "__qualname__", repr(function))
-        raise CascadeError(f"The {name} hook {label} cannot be compiled.\n{error}") from None
+        raise CascadeError(f"The {name} hook {label} cannot be compiled. {cause}") from None
     return dispatcher

@@ -59,6 +59,7 @@ _BUILT_IN = {
     ),
 }
 _registered = dict(_BUILT_IN)
+_compiled: dict[str, Hooks] = {}
 
 
 def get_policy(name: str) -> Policy:
@@ -73,11 +74,19 @@ def register_policy(name: str, policy: Policy) -> None:
         raise CascadeError(f"{name!r} is a built-in policy. Register yours under another name.")
     if not re.fullmatch(r"\w[\w.+-]*", name):  # it becomes a folder's name
         raise CascadeError(f"A policy's name is made of letters, digits and . _ + -, unlike {name!r}.")
-    compile_policy(policy)  # so that a mistake shows where it was made
+    _compiled[name] = _compile(policy)  # now, so that a mistake shows where it was made
     _registered[name] = policy
     if name not in catalog.policy_names:
         catalog.policy_names.append(name)
 
 
-def compile_policy(policy: Policy) -> Hooks:
+def compiled_hooks(name: str, router_name: str | None = None) -> Hooks:
+    """A registered policy as an engine takes it, with a named router in place of its own."""
+    if name not in _compiled:
+        _compiled[name] = _compile(get_policy(name))
+    hooks = _compiled[name]
+    return hooks._replace(route=compile_hook("route", router.ROUTERS[router_name])) if router_name else hooks
+
+
+def _compile(policy: Policy) -> Hooks:
     return Hooks(*(compile_hook(name, getattr(policy, name)) for name in Hooks._fields))

@@ -12,6 +12,8 @@ from cascade.traces.prefix_tree import ID_BYTES, PrefixTree
 from cascade.traces.trace import DEFAULT_CLASS, Trace, in_arrival_order
 
 MAX_TOKENS = 100_000_000
+# Much later than this, a float can no longer tell the steps of a simulation apart.
+MAX_DURATION_S = 1e9
 
 _THOUSANDS_OR_FRACTION = re.compile(r"\d{1,3}[.,]\d{3}")
 
@@ -56,12 +58,18 @@ def parse_tokens(value: object, field: str, line: int) -> int:
 def assemble(rows: list[Row], name: str, trace_format: str, block_size: int | None, sha256: str) -> Trace:
     block_size, notes = _settle_block_size([row for row in rows if row.block_ids], block_size)
     kept = _without_empty_requests(rows, name)
+    arrival_s = np.array([row.arrival_s for row in kept], np.float64)
+    if float(arrival_s.max()) - float(arrival_s.min()) > MAX_DURATION_S:
+        raise CascadeError(
+            f"{name} spans over 30 years, from line {kept[arrival_s.argmin()].line} to line "
+            f"{kept[arrival_s.argmax()].line}. Check those arrivals, and their unit."
+        )
     class_names = tuple(sorted({row.class_name for row in kept}))
     class_index = {class_name: index for index, class_name in enumerate(class_names)}
     trace = Trace(
         name=name,
         format=trace_format,
-        arrival_s=np.array([row.arrival_s for row in kept], np.float64),
+        arrival_s=arrival_s,
         input_tokens=np.array([row.input_tokens for row in kept], np.int64),
         output_tokens=np.array([row.output_tokens for row in kept], np.int64),
         class_index=np.array([class_index[row.class_name] for row in kept], np.int64),

@@ -1,5 +1,6 @@
 """Seeded synthetic stand-ins for the paper's four classes and six mixtures."""
 
+from dataclasses import replace
 from functools import lru_cache
 from statistics import NormalDist
 
@@ -8,8 +9,8 @@ from numpy.typing import NDArray
 
 from cascade import catalog
 from cascade.traces.conversations import BLOCK_SIZE, Conversations, share_prefixes, string_together
-from cascade.traces.prefix_tree import Integers, PrefixTree
-from cascade.traces.trace import Trace, in_arrival_order
+from cascade.traces.prefix_tree import Integers
+from cascade.traces.trace import Trace, merge
 
 Floats = NDArray[np.float64]
 
@@ -20,22 +21,8 @@ _DRIFT_WEIGHTS = np.array([1.0, 0.6, 0.4])
 
 @lru_cache(maxsize=2)
 def stand_in(name: str, seed: int) -> Trace:
-    counts = _class_counts(name)
-    parts = [_synthesize(class_name, count, seed) for class_name, count in counts.items()]
-    arrivals, inputs, outputs, trees = zip(*parts, strict=True)
-    trace = Trace(
-        name=name,
-        format="synthetic stand-in",
-        arrival_s=np.concatenate(arrivals),
-        input_tokens=np.concatenate(inputs),
-        output_tokens=np.concatenate(outputs),
-        class_index=np.repeat(np.arange(len(counts)), list(counts.values())),
-        class_names=tuple(counts),
-        prefixes=PrefixTree.side_by_side(trees),
-        block_size=BLOCK_SIZE,
-        seed=seed,
-    )
-    trace = in_arrival_order(trace)
+    classes = [_synthesize(class_name, count, seed) for class_name, count in _class_counts(name).items()]
+    trace = replace(merge(classes, [0.0] * len(classes)), name=name)
     for column in (trace.arrival_s, trace.input_tokens, trace.output_tokens, trace.class_index):
         column.flags.writeable = False  # every caller gets this same trace
     return trace
@@ -51,7 +38,7 @@ def _class_counts(name: str) -> dict[str, int]:
     return dict(zip(paper["classes"], np.diff(totals).tolist(), strict=True))
 
 
-def _synthesize(class_name: str, count: int, seed: int) -> tuple[Floats, Integers, Integers, PrefixTree]:
+def _synthesize(class_name: str, count: int, seed: int) -> Trace:
     paper = catalog.shipped("paper")
     reported, shape = paper["classes"][class_name], catalog.shipped("stand_ins")[class_name]
     window_s = paper["duration_s"]
@@ -73,7 +60,18 @@ def _synthesize(class_name: str, count: int, seed: int) -> tuple[Floats, Integer
     start_s = window_s * _drifting_starts(count, shape["peak_to_mean_rate"], shape["drift_phases"], arrival_rng)
     arrival_s, conversations = _schedule_turns(conversations, start_s, think_s, window_s)
     tree = share_prefixes(conversations, input_tokens, output_tokens, shape["ideal_hit_rate"], prefix_rng)
-    return arrival_s, input_tokens, output_tokens, tree
+    return Trace(
+        name=class_name,
+        format="synthetic stand-in",
+        arrival_s=arrival_s,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        class_index=np.zeros(count, np.int64),
+        class_names=(class_name,),
+        prefixes=tree,
+        block_size=BLOCK_SIZE,
+        seed=seed,
+    )
 
 
 def _sample(percentiles: dict[float, float], count: int, rng: np.random.Generator) -> Floats:

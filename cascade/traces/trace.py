@@ -1,6 +1,7 @@
 """A workload in memory."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -91,6 +92,22 @@ class Trace:
 def in_arrival_order(trace: Trace) -> Trace:
     ordered = trace._select(np.argsort(trace.arrival_s, kind="stable"))
     return replace(ordered, prefixes=ordered.prefixes.in_order_of_use())
+
+
+def merge(traces: Sequence[Trace], starts_s: Sequence[float]) -> Trace:
+    """The traces' requests as one trace, described like the first. No prefix is shared between them."""
+    class_names = tuple(dict.fromkeys(name for trace in traces for name in trace.class_names))
+    classes = [np.array([class_names.index(name) for name in trace.class_names])[trace.class_index] for trace in traces]
+    merged = replace(
+        traces[0],
+        arrival_s=np.concatenate([trace.arrival_s + start_s for trace, start_s in zip(traces, starts_s, strict=True)]),
+        input_tokens=np.concatenate([trace.input_tokens for trace in traces]),
+        output_tokens=np.concatenate([trace.output_tokens for trace in traces]),
+        class_index=np.concatenate(classes),
+        class_names=class_names,
+        prefixes=PrefixTree.side_by_side([trace.prefixes for trace in traces]),
+    )
+    return in_arrival_order(merged)
 
 
 def first_seconds(trace: Trace, duration_s: float) -> Trace:

@@ -16,7 +16,6 @@ from cascade.experiment import Experiment
 from cascade.metrics import Outcomes
 from cascade.progress import progress_bar
 from cascade.scheduler.hooks import HOOKS_TYPE, Hooks
-from cascade.scheduler.policies import compile_policy
 
 # Compiled code ignores Ctrl-C, so it comes back to Python about this often.
 _SLICE_S = 0.05
@@ -31,7 +30,7 @@ def run(experiment: Experiment, *, progress: bool) -> Outcomes:
     began_cpu_s = time.thread_time()
     cluster = new_cluster(experiment)
     cpu_s = time.thread_time() - began_cpu_s
-    advance_by, hooks = compile_engine(cluster), compile_policy(experiment.policy)
+    advance_by, hooks = compile_engine(cluster), experiment.hooks
 
     events = 1000
     with progress_bar(experiment.scenario.policy, len(cluster.requests), shown=progress) as report:

@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+import pytest
+
+import cascade
+
+
+@pytest.fixture
+def reference_data():
+    """The folder of public traces and measurements, which are not part of the project."""
+    if not (folder := os.environ.get("CASCADE_REFERENCE_DATA")):
+        pytest.skip("CASCADE_REFERENCE_DATA does not point to the public traces")
+    return Path(folder)
+
+
+@pytest.fixture
+def table_trace(tmp_path):
+    """Writes (arrival_s, input, output[, class]) rows as a trace without hashes."""
+
+    def write(*rows):
+        lines = ["arrival_s,input_tokens,output_tokens,class", *(",".join(map(str, row)) for row in rows)]
+        path = tmp_path / "trace.csv"
+        path.write_text("\n".join(lines), encoding="utf-8")
+        return path
+
+    return write
+
+
+@pytest.fixture
+def play(table_trace):
+    """Simulates such rows on one instance of Llama-70B."""
+
+    def simulate(*rows, **fields):
+        settings = {"model": "llama3-70b", "instances": 1, **fields}
+        return cascade.simulate(cascade.Scenario(trace=table_trace(*rows), **settings))
+
+    return simulate

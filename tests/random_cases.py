@@ -1,0 +1,68 @@
+"""Small seeded scenarios that are short of everything, so that every mechanism comes into play."""
+
+import itertools
+import json
+import math
+import random
+
+import cascade
+
+KV_GB_PER_TOKEN = 65_536e-9  # Llama-3.1-8B in FP8
+
+
+def random_rows(rng, count):
+    """Bailian rows, with system prompts, repeated prompts and conversations."""
+    fresh = itertools.count(100)
+    system_prompts = [[next(fresh) for _ in range(rng.randint(0, 14))] for _ in range(4)]
+    rate = rng.choice([15, 60, 200, 1000])
+    rows, followed, now = [], set(), 0.0
+    for chat_id in range(count):
+        now += 0 if rng.random() < 0.1 else rng.expovariate(rate)
+        earlier, parent = rng.choice(rows) if rows else None, -1
+        ids, tokens = rng.choice(system_prompts), rng.randint(1, 320)
+        if earlier and rng.random() < 0.4 and earlier["chat_id"] not in followed:
+            parent, ids = earlier["chat_id"], earlier["hash_ids"][: earlier["input_length"] // 16]
+            tokens = earlier["input_length"] + earlier["output_length"] + rng.randint(0, 40)
+            followed.add(parent)
+        elif earlier and rng.random() < 0.15:
+            ids, tokens = earlier["hash_ids"], earlier["input_length"]
+        ids = [*ids, *itertools.islice(fresh, tokens)][: math.ceil(tokens / 16)]
+        output = rng.choice([1, 2, rng.randint(3, 30), rng.randint(3, 30), rng.randint(30, 120)])
+        lengths = {"input_length": tokens, "output_length": output}
+        rows.append({"chat_id": chat_id, "parent_chat_id": parent, "timestamp": now, **lengths, "hash_ids": ids})
+    return rows
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def random_case(seed, policy, folder, count=50):
+    """The rows, and a scenario that replays them."""
+    rng = random.Random(seed)
+    rows = random_rows(rng, count)
+    scenario = cascade.Scenario(
+        trace=write_rows(folder / f"case{seed}.jsonl", rows),
+        model="llama3.1-8b",
+        policy=policy,
+        instances=rng.randint(1, 4),
+        tensor_parallel=rng.choice([2, 4]),  # two instances to a node, or one
+        router=rng.choice(["prefix-aware", "prefix-aware", "round-robin", "least-loaded"]),
+        concurrency=rng.choice([None, None, None, 12]),
+        chunk_size=rng.choice([16, 48, 128]),
+        max_batch_size=rng.choice([2, 6, 12]),
+        block_size=rng.choice([8, 16, 16, 24, 32]),
+        max_model_len=rng.choice([400, 4096]),
+        hbm_kv_tokens=rng.choice([380, 600, 1500]),
+        dram_gb=rng.choice([0, 200, 800, 800, 5000]) * KV_GB_PER_TOKEN,
+        nvme_gb=rng.choice([0, 300, 3000, 30_000]) * KV_GB_PER_TOKEN,
+        dram_gb_per_s=rng.choice([0.7, 5, 100]),
+        nvme_gb_per_s=rng.choice([0.3, 1, 10]),
+        remote_gb_per_s=rng.choice([0.5, 20]),
+        blocking_restore=rng.random() < 0.15,
+        guardband=rng.choice([1, 1.1, 1.6]),
+        tier2_share=rng.choice([0, 0.05, 0.4]),
+        slo={"default": {"ttft_s": rng.choice([0.015, 0.04, 0.1, 0.5]), "tpot_s": 0.004}},
+    )
+    return rows, scenario

@@ -1,0 +1,484 @@
+"""A slow, plain simulator to hold the engine against: block by block and token by token.
+
+It shares with the engine only the deployment's numbers, and reads the trace's raw rows itself.
+"""
+
+import itertools
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+from reference_cache import Hbm, Link, Node, Tier
+from reference_policy import POLICIES, Timing
+
+HASH_BLOCK = 16
+RESUMING = 0
+
+
+@dataclass(eq=False)
+class Job:
+    index: int
+    arrival_s: float
+    input_tokens: int
+    output_tokens: int
+    hashed: list  # the blocks of its prompt that have hashes
+    path: list  # those, and then blocks of its own for all else
+    final_path: list  # as the next turn knows them, if there is one
+    phase: str = "unarrived"
+    machine: object = None
+    tier: int | None = None
+    admitted: bool = False
+    protected: bool = False
+    was_in_tier2: bool = False
+    computed: int = 0
+    furthest: int = 0
+    preemptions: int = 0
+    budget_s: float | None = None
+    hits: tuple = (0, 0, 0)
+    token_times: list = field(default_factory=list)
+    parts: Counter = field(default_factory=Counter)
+
+    @property
+    def prefill_tokens(self):
+        return self.input_tokens + len(self.token_times)
+
+    @property
+    def context(self):
+        return self.prefill_tokens - 1
+
+
+@dataclass(eq=False)
+class Machine:
+    index: int
+    node: Node
+    hbm: Hbm
+    link: Link
+    jobs: list = field(default_factory=list)
+    decodes: list = field(default_factory=list)
+    chunks: dict = field(default_factory=dict)
+    due_s: float = math.inf
+    compute_from_s: float = 0.0
+    credit: float = 0.0
+    routed: int = 0
+
+    @property
+    def contexts(self):
+        return [job.context for job in self.decodes]
+
+    def having(self, *phases):
+        return [job for job in self.jobs if job.phase in phases]
+
+
+def make_jobs(rows, scenario):
+    size = scenario.block_size
+
+    def hashed_blocks(row, tokens):
+        ends = range(size, tokens // HASH_BLOCK * HASH_BLOCK + 1, size)
+        return [(end, *row["hash_ids"][: math.ceil(end / HASH_BLOCK)]) for end in ends]
+
+    jobs = []
+    for index, row in enumerate(rows):
+        total = row["input_length"] + row["output_length"]
+        hashed = hashed_blocks(row, row["input_length"])
+        path = final_path = hashed + [("own", index, at) for at in range(len(hashed), total // size)]
+        follow_up = next((other for other in rows if other["parent_chat_id"] == row["chat_id"]), None)
+        if follow_up and total > HASH_BLOCK:
+            final_path = hashed_blocks(follow_up, total - 1)
+        arrival_s = row["timestamp"] - rows[0]["timestamp"]
+        jobs.append(Job(index, arrival_s, row["input_length"], row["output_length"], hashed, path, final_path))
+    return jobs
+
+
+class Reference:
+    def __init__(self, rows, scenario, deployment):
+        def link(speed):
+            return Link(speed.overhead_s, speed.seconds_per_byte * deployment.kv_bytes_per_token)
+
+        self.scenario, self.size, self.now = scenario, scenario.block_size, 0.0
+        self.timing = Timing(deployment.step_times, scenario, deployment.hbm_blocks * self.size)
+        self.policy = POLICIES[scenario.policy](self.timing)
+        self.stages = deployment.dram_blocks > 0 and not scenario.blocking_restore
+        self.jobs, self.hops = make_jobs(rows, scenario), {}
+        self.seen = Counter()  # which of the rarer turns a run took
+        self.nodes = [
+            Node(
+                Tier(deployment.dram_blocks),
+                Tier(deployment.nvme_blocks),
+                link(deployment.nvme_link),
+                link(deployment.remote_link),
+            )
+            for _ in range(math.ceil(scenario.instances / deployment.instances_per_node))
+        ]
+        self.machines = [
+            Machine(
+                index,
+                self.nodes[index // deployment.instances_per_node],
+                Hbm(deployment.hbm_blocks),
+                link(deployment.dram_link),
+            )
+            for index in range(scenario.instances)
+        ]
+
+    def run(self):
+        while any(job.phase not in ("finished", "rejected") for job in self.jobs):
+            events = [(at, 0, job.index, self.end_hop, job) for job, at in self.hops.items()]
+            events += [(machine.due_s, 2, machine.index, self.step, machine) for machine in self.machines]
+            if newcomer := next((job for job in self.jobs if job.phase == "unarrived"), None):
+                events.append((self.arrival_of(newcomer), 1, 0, self.arrive, newcomer))
+            at, _, _, handle, subject = min(events)
+            assert at < math.inf
+            self.pass_time(at)
+            handle(subject)
+        return self.jobs
+
+    def arrival_of(self, job):
+        if self.scenario.concurrency is None:
+            return job.arrival_s
+        busy = sum(len(machine.jobs) for machine in self.machines)
+        return self.now if busy < self.scenario.concurrency else math.inf
+
+    def pass_time(self, until):
+        """Charge the interval to what each request without a first token is doing."""
+        for machine in self.machines:
+            for job in (job for job in machine.jobs if not job.token_times):
+                moving = "preempt" if job.preemptions else "restore"
+                if job.phase in ("staging", "loading"):
+                    job.parts[moving] += until - self.now
+                elif job.phase == "waiting":
+                    job.parts["preempt" if job.preemptions else "queue"] += until - self.now
+                else:
+                    loaded = min(until, max(self.now, job.loaded_s))
+                    computing = min(until, max(loaded, machine.compute_from_s)) if job in machine.chunks else until
+                    redone = min(1, max(0, job.furthest - job.computed) / machine.chunks.get(job, 1))
+                    job.parts[moving] += loaded - self.now
+                    job.parts["queue"] += computing - loaded
+                    job.parts["preempt"] += (until - computing) * redone
+                    job.parts["prefill"] += (until - computing) * (1 - redone)
+        self.now = until
+
+    def wake(self, machine):
+        if machine.due_s == math.inf:
+            machine.due_s = self.now
+
+    # Arrival and restores
+
+    def arrive(self, job):
+        job.arrival_s, job.deadline_s = self.now, self.now + self.scenario.slo["default"].ttft_s
+        if job.input_tokens > self.timing.hbm_tokens or job.input_tokens >= self.scenario.max_model_len:
+            job.phase = "rejected"
+            return
+        machine = job.machine = min(self.machines, key=lambda machine: self.route_cost(job, machine))
+        machine.routed += 1
+        machine.jobs.append(job)
+        self.take_in(job)
+        self.wake(machine)
+
+    def route_cost(self, job, machine):
+        if self.scenario.router == "round-robin":
+            return (machine.index - sum(other.routed for other in self.machines)) % len(self.machines)
+        if self.scenario.router == "least-loaded":
+            return len(machine.jobs)
+        pending = sum(other.prefill_tokens - other.computed for other in machine.jobs if other.phase != "decoding")
+        return pending - self.held(machine.hbm, job), len(machine.jobs)
+
+    def held(self, tier, job):
+        return tier.held(job.path[: (job.prefill_tokens - 1) // self.size]) * self.size
+
+    def sources(self, job, hbm_tokens):
+        """For each cached block past HBM, by its end: the links that it must cross, in order."""
+        machine, node = job.machine, job.machine.node
+        reach = node.dram.capacity * self.size if self.stages else math.inf
+
+        def held(tier):
+            return min(reach, self.held(tier, job))
+
+        drive = max([node, *self.nodes], key=lambda other: held(other.nvme))
+        ways = [
+            (held(node.dram), [machine.link]),
+            (max(held(other.dram) for other in self.nodes), [node.remote_link, machine.link]),
+            (held(drive.nvme), [drive.nvme_link, *([] if drive is node else [node.remote_link]), machine.link]),
+        ]
+        ends = range(hbm_tokens + self.size, max(tokens for tokens, _ in ways) + 1, self.size)
+        return {end: next(links for tokens, links in ways if end <= tokens) for end in ends}
+
+    def transfer_s(self, sources, tokens):
+        crossings = [link for end, links in sources.items() if end <= tokens for link in links]
+        used = {id(link): link for link in crossings}.values()
+        delays_s = sum(max(0, link.free_at_s - self.now) + link.overhead_s for link in used)
+        return delays_s + sum(link.seconds_per_token * self.size for link in crossings)
+
+    def take_in(self, job):
+        machine, contexts = job.machine, job.machine.contexts
+        hbm_tokens = self.held(machine.hbm, job)
+        sources = self.sources(job, hbm_tokens)
+        hit = max(sources, default=hbm_tokens)
+        if job.budget_s is None:
+            job.budget_s = job.deadline_s - job.arrival_s - self.timing.guarded(job.prefill_tokens, hit, contexts)
+        choices = {tokens: self.transfer_s(sources, tokens) for tokens in [hbm_tokens, *sources]}
+        job.limit = self.policy.restore(job, choices, contexts, self.now)
+        job.computed = min(hit, job.limit)
+        self.seen["partial restore"] += hbm_tokens < job.computed < hit
+        job.estimate_s = self.timing.guarded(job.prefill_tokens, job.computed, contexts)
+        if job.tier is None:
+            job.tier = self.policy.tier(job, contexts, self.now)
+            job.was_in_tier2 = job.tier == 2
+        job.phase, job.from_nvme = "waiting", []
+        self.rank(job)
+        if self.stages and job.computed > hbm_tokens:
+            machine.node.dram.store(job.path, 0)
+            if len(sources[job.computed]) > 1:
+                job.phase, self.hops[job] = "staging", self.read_nvme(job, sources)
+
+    def read_nvme(self, job, sources):
+        """Note the early hops of the blocks within the job's limit, and start the first."""
+        remote = job.machine.node.remote_link
+        job.staged = {end: links for end, links in sources.items() if end <= job.limit and len(links) > 1}
+        job.from_nvme = [end for end, links in job.staged.items() if links[0] is not remote]
+        job.remote_tokens = self.size * sum(links[-2] is remote for links in job.staged.values())
+        self.seen["remote hit"] += job.remote_tokens > 0
+        self.seen["nvme hit"] += bool(job.from_nvme)
+        if not job.from_nvme:
+            return self.now
+        return job.staged[job.from_nvme[0]][0].carry(self.now, len(job.from_nvme) * self.size)
+
+    def end_hop(self, job):
+        machine = job.machine
+        del self.hops[job]
+        if job.phase == "loading":
+            self.start_prefilling(job, self.now)
+        elif job.remote_tokens:
+            self.hops[job], job.remote_tokens = machine.node.remote_link.carry(self.now, job.remote_tokens), 0
+            return
+        else:
+            added = machine.node.keep(job.path, max(job.staged) // self.size, self.size, self.now)
+            machine.link.carry(self.now, added - len(job.staged) * self.size)
+            job.phase = "waiting"
+        self.wake(machine)
+
+    def start_prefilling(self, job, at):
+        job.phase, job.loaded_s = "prefilling", at
+        job.machine.hbm.store(job.hashed, job.computed // self.size)
+
+    def write_through(self, job, path, tokens):
+        job.machine.link.carry(self.now, job.machine.node.keep(path, tokens // self.size, self.size, self.now))
+
+    # Ranks and tiers
+
+    def rank(self, job):
+        job.rank = (job.tier, *(self.policy.order(job) if job.tier == 1 else (0, job.arrival_s)), job.index)
+
+    def review(self, job, reviewed):
+        if job in reviewed or job.tier == RESUMING or (job.tier == 2 and self.now > job.deadline_s):
+            return False
+        reviewed.add(job)
+        before, job.tier = job.tier, self.policy.tier(job, job.machine.contexts, self.now)
+        if job.tier == before:
+            return False
+        self.seen["demotion" if job.tier == 2 else "promotion"] += 1
+        job.was_in_tier2 = True
+        if job.tier == 1:
+            job.estimate_s = self.timing.guarded(job.prefill_tokens, job.computed, job.machine.contexts)
+        self.rank(job)
+        return True
+
+    # HBM
+
+    def blocks_for(self, tokens):
+        return math.ceil(tokens / self.size)
+
+    def fits_among(self, job, others):
+        batch = [job, *others, *job.machine.decodes]
+        shared = {block for member in batch for block in member.hashed}
+        owned = sum(self.blocks_for(member.prefill_tokens) - len(member.hashed) for member in batch)
+        return len(batch) <= self.scenario.max_batch_size and len(shared) + owned <= job.machine.hbm.capacity
+
+    def in_eviction_order(self, prefills):
+        return sorted(prefills, key=lambda job: (job.tier != RESUMING, self.policy.victim(job), job.index))[::-1]
+
+    def release(self, job, path, tokens):
+        hbm = job.machine.hbm
+        hbm.pins.subtract(job.hashed)
+        del hbm.owned[job]
+        hbm.store(job.hashed, 0)
+        hbm.store(path, tokens // self.size)
+        hbm.trim()
+        job.admitted = False
+
+    def evict(self, job):
+        machine, tokens = job.machine, job.computed
+        self.seen[f"evicted while {job.phase}"] += 1
+        if job.phase == "decoding":
+            machine.decodes.remove(job)
+            job.tier, tokens = RESUMING, job.context
+            self.write_through(job, job.path, tokens)
+        elif job.phase == "loading":
+            del self.hops[job]
+            tokens = job.hbm_tokens
+        elif machine.node.dram.capacity:
+            blocks, link = tokens // self.size, machine.link
+            moved = (2 * blocks - machine.node.dram.held(job.path[:blocks])) * self.size
+            round_trip_s = max(0, link.free_at_s - self.now) + 2 * link.overhead_s + moved * link.seconds_per_token
+            spills = self.policy.spills(job, round_trip_s, machine.contexts, self.now)
+            self.seen["spill" if spills else "no spill"] += 1
+            if spills:
+                self.write_through(job, job.path, tokens)
+        self.release(job, job.path, tokens)
+        job.phase = "evicted"
+        job.preemptions += 1
+        return job
+
+    def grow_decodes(self, machine):
+        def needed():
+            return sum(job.context % self.size == 0 for job in machine.decodes)
+
+        victims = []
+        while needed() > machine.hbm.free():
+            prefills = self.in_eviction_order(machine.having("loading", "prefilling"))
+            victims.append(self.evict(prefills[0] if prefills else machine.decodes[-1]))
+        for job in machine.decodes:
+            machine.hbm.owned[job] += job.context % self.size == 0
+        machine.hbm.trim()
+        return victims
+
+    def victims_to_admit(self, job):
+        """None if even all the prefills that it may evict would not make room."""
+        started = job.machine.having("loading", "prefilling")
+        behind = [other for other in started if other.rank > job.rank and not other.protected]
+        candidates = self.in_eviction_order(other for other in behind if other not in job.machine.chunks)
+        for count in range(len(candidates) + 1):
+            if self.fits_among(job, [other for other in started if other not in candidates[:count]]):
+                return candidates[:count]
+        return None
+
+    def admit(self, job):
+        machine, hbm = job.machine, job.machine.hbm
+        job.admitted, job.admitted_s, job.hbm_tokens = True, self.now, self.held(hbm, job)
+        hbm.pins.update(job.hashed)
+        hbm.owned[job] = self.blocks_for(job.prefill_tokens) - len(job.hashed)
+        for block in job.path[len(job.hashed) :]:
+            hbm.blocks.pop(block, None)
+        hbm.trim()
+
+        at, reach = self.now, self.held(machine.node.dram, job)
+        if not self.stages:
+            sources = self.sources(job, job.hbm_tokens)
+            at = machine.node.remote_link.carry(self.read_nvme(job, sources), job.remote_tokens)
+            reach = max(sources, default=0)
+        job.computed = max(job.hbm_tokens, min(reach, job.limit))
+        at = machine.link.carry(at, job.computed - job.hbm_tokens)
+        if not job.furthest:
+            nvme = self.size * sum(job.hbm_tokens < end <= job.computed for end in job.from_nvme)
+            job.hits = (job.hbm_tokens, job.computed - job.hbm_tokens - nvme, nvme)
+        self.rank(job)
+        if job.computed > job.hbm_tokens and not self.scenario.blocking_restore:
+            job.phase, self.hops[job] = "loading", at
+        else:
+            self.start_prefilling(job, at)
+            machine.compute_from_s = max(machine.compute_from_s, at)
+
+    # Steps
+
+    def step(self, machine):
+        self.end_step(machine)
+        machine.compute_from_s = self.now
+        victims = self.grow_decodes(machine)
+        for victim in victims:
+            self.take_in(victim)
+        reviewed = set()
+        for job in machine.having("loading", "prefilling", "waiting"):
+            if job.admitted or job.tier == 2:
+                self.review(job, reviewed)
+        self.fill_chunk(machine, reviewed, may_admit=not victims)
+        chunks = [(job.computed, tokens) for job, tokens in machine.chunks.items()]
+        is_idle = not chunks and not machine.decodes
+        machine.due_s = math.inf if is_idle else machine.compute_from_s + self.timing.step(machine.contexts, chunks)
+
+    def next_in_line(self, machine, reviewed, may_admit):
+        def first(jobs):
+            return min(jobs, key=lambda job: job.rank, default=None)
+
+        line = [job for job in machine.having("prefilling") if job not in machine.chunks]
+        if may_admit:
+            while (head := first(machine.having("waiting"))) and head.tier == 1 and self.review(head, reviewed):
+                pass
+            line += machine.having("waiting")
+        return first(line)
+
+    def fill_chunk(self, machine, reviewed, may_admit):
+        room = self.scenario.chunk_size - len(machine.decodes)
+        job, on_credit = self.next_in_line(machine, reviewed, may_admit), None
+        tier2 = [other for other in machine.jobs if other.tier == 2 and other.phase != "decoding"]
+        if job and tier2 and room:
+            if machine.credit < room:
+                machine.credit += self.scenario.tier2_share * room
+            present = [other for other in tier2 if other.phase != "staging"]
+            if machine.credit >= room and present and job.tier != RESUMING:
+                job = on_credit = min(present, key=lambda other: other.rank)
+        while job and room:
+            if not job.admitted:
+                victims = self.victims_to_admit(job) if may_admit else None
+                may_admit = victims == []
+                if victims is not None:
+                    self.seen["evicted to admit"] += len(victims)
+                    victims = [self.evict(victim) for victim in victims]
+                    self.admit(job)
+                    for victim in victims:
+                        self.take_in(victim)
+            job.protected |= job.admitted and job is on_credit
+            if job.phase == "prefilling":
+                machine.chunks[job] = min(room, job.prefill_tokens - job.computed)
+                room -= machine.chunks[job]
+                if job is on_credit:
+                    machine.credit -= machine.chunks[job]
+                    self.seen["turn on credit"] += 1
+            job = room and self.next_in_line(machine, reviewed, may_admit)
+
+    def end_step(self, machine):
+        for job in list(machine.decodes):
+            self.emit_token(job)
+        for job, tokens in machine.chunks.items():
+            job.computed += tokens
+            job.furthest = max(job.furthest, job.computed)
+            machine.hbm.store(job.hashed, job.computed // self.size)
+            if job.computed == job.prefill_tokens:
+                self.write_through(job, job.path, job.computed)
+                job.phase = "decoding"
+                machine.decodes.append(job)
+                self.emit_token(job)
+        machine.chunks = {}
+
+    def emit_token(self, job):
+        job.token_times.append(self.now)
+        if len(job.token_times) == job.output_tokens:
+            job.phase = "finished"
+        elif job.prefill_tokens > self.timing.hbm_tokens or job.prefill_tokens >= self.scenario.max_model_len:
+            job.phase = "rejected"
+            self.seen["outgrown"] += 1
+        else:
+            return
+        path = job.final_path if job.phase == "finished" else job.path
+        self.write_through(job, path, job.context)
+        self.release(job, path, job.context)
+        job.machine.decodes.remove(job)
+        job.machine.jobs.remove(job)
+
+
+def as_row(job):
+    """A finished job in the columns of `Result.requests`."""
+    times = job.token_times
+    gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
+    parts = {f"{part}_s": job.parts[part] if times else None for part in ("queue", "restore", "preempt", "prefill")}
+    return {
+        "arrival_s": job.arrival_s,
+        "instance": job.machine.index if times else None,
+        "budget_s": job.budget_s,
+        "ttft_s": times[0] - job.arrival_s if times else None,
+        "tpot_s": sum(gaps) / len(gaps) if gaps else None,
+        "max_token_gap_s": max(gaps, default=None),
+        **parts,
+        **dict(zip(("hbm_tokens", "dram_tokens", "nvme_tokens"), job.hits, strict=True)),
+        "generated_tokens": len(times),
+        "was_in_tier2": job.was_in_tier2,
+        "all_preemptions": job.preemptions,
+        "rejected": job.phase == "rejected",
+    }

@@ -1,0 +1,83 @@
+"""The KV tiers of the reference simulator: plain dictionaries of single blocks."""
+
+from collections import Counter, OrderedDict
+from dataclasses import dataclass
+
+
+class Tier:
+    """An LRU cache. A block is named by its whole prefix, and a path is a sequence's list of blocks."""
+
+    def __init__(self, capacity):
+        self.capacity = capacity
+        self.blocks = OrderedDict()  # oldest first; each block's value is the path that leads to it
+
+    def held(self, path):
+        count = 0
+        while count < len(path) and path[count] in self.blocks:
+            count += 1
+        return count
+
+    def store(self, path, count):
+        """Add the first blocks, and refresh all that are here, from last to first. Returns how many were new."""
+        added = 0
+        for position in reversed(range(len(path))):
+            block = path[position]
+            if position < count and block not in self.blocks:
+                self.blocks[block] = path[: position + 1]
+                added += 1
+            if block in self.blocks:
+                self.blocks.move_to_end(block)
+        return added
+
+
+class Hbm(Tier):
+    def __init__(self, capacity):
+        super().__init__(capacity)
+        self.pins = Counter()  # hashed prompt blocks of admitted requests, computed or not
+        self.owned = Counter()  # by request: its other blocks
+
+    def free(self):
+        return self.capacity - len(+self.pins) - self.owned.total()
+
+    def trim(self):
+        unpinned = [block for block in self.blocks if not self.pins[block]]
+        for block in unpinned[: max(0, len(unpinned) - self.free())]:
+            del self.blocks[block]
+
+
+@dataclass
+class Link:
+    overhead_s: float
+    seconds_per_token: float
+    free_at_s: float = 0.0
+
+    def carry(self, now, tokens):
+        if tokens <= 0:
+            return now
+        self.free_at_s = max(self.free_at_s, now) + (self.overhead_s + tokens * self.seconds_per_token)
+        return self.free_at_s
+
+
+@dataclass
+class Node:
+    dram: Tier
+    nvme: Tier
+    nvme_link: Link
+    remote_link: Link
+
+    def keep(self, path, count, block_size, now):
+        """Write to the first tier that is on, and spill. Returns the number of new tokens."""
+        added = spilled = 0
+        if self.dram.capacity:
+            self.nvme.store(path, 0)
+            added = self.dram.store(path, count)
+        elif self.nvme.capacity:
+            added = spilled = self.nvme.store(path, count)
+        while len(self.dram.blocks) > self.dram.capacity:
+            block, prefix = self.dram.blocks.popitem(last=False)
+            if self.nvme.capacity and block not in self.nvme.blocks:
+                spilled += self.nvme.store(prefix, len(prefix))
+        while len(self.nvme.blocks) > self.nvme.capacity:
+            self.nvme.blocks.popitem(last=False)
+        self.nvme_link.carry(now, spilled * block_size)
+        return added * block_size

@@ -1,0 +1,43 @@
+"""The package as users install it, away from the checkout."""
+
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.packaging
+
+ROOT = Path(__file__).parents[1]
+
+
+def install_and_run(requirement, folder):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment["CASCADE_CACHE_DIR"] = str(folder / "cache")
+    subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+    subprocess.run([folder / "venv/bin/pip", "install", "--quiet", *requirement], check=True, cwd=folder)
+
+    def run(*arguments):
+        command = [folder / "venv/bin/cascade", "run", "--json", *arguments]
+        return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=True)
+
+    first, second = run(), run("--duration-s", "10")
+    assert [summary["completed"] for summary in json.loads(first.stdout)] == [269_681] * 4
+    assert "Compiling the engine" in first.stderr
+    assert "Compiling" not in second.stderr
+
+
+def test_from_a_wheel_beside_the_oldest_supported_libraries(tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, ROOT], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {"cascade/data/hardware/gb200.json", "cascade/notebooks/00_start_here.ipynb"} <= set(names)
+    # vLLM pins the first two, and conda-forge has the third.
+    install_and_run([wheel, "numba==0.65.*", "numpy==2.2.*", "polars==1.44.*"], tmp_path)
+
+
+def test_from_a_git_url(tmp_path):
+    install_and_run([f"git+{ROOT.as_uri()}", "--constraint", ROOT / "requirements.txt"], tmp_path)

@@ -1,0 +1,89 @@
+"""Composing policies, and bringing one's own hooks."""
+
+import math
+
+import pytest
+
+import cascade
+from cascade.backends.native.loop import advance
+from cascade.scheduler.budget import actual_slack_s
+
+ROWS = (0, 3000, 2), (0, 1000, 2), (0, 2000, 2)
+
+
+def with_hooks(name, base="fcfs", **hooks):
+    cascade.register_policy(name, cascade.get_policy(base).replace(**hooks))
+    return name
+
+
+def test_an_own_order_runs_with_no_rebuild_of_the_engine(play):
+    play(*ROWS)
+    compiled_before = len(advance.signatures)
+    for sign, order in [(1, [1, 2, 0]), (-1, [0, 2, 1])]:
+        policy = with_hooks("mine", order=lambda request, instance, state: (0, sign * request.input_tokens))  # noqa: B023
+        assert play(*ROWS, policy=policy).requests["ttft_s"].arg_sort().to_list() == order
+    assert len(advance.signatures) == compiled_before
+
+
+def test_an_edited_constant_counts_once_the_policy_is_registered_again(play):
+    def chunk(request, instance, state):
+        return tokens
+
+    times = []
+    for tokens in (128, 512):  # noqa: B007
+        times.append(play(*ROWS, policy=with_hooks("chunked", chunk_size=chunk)).requests["ttft_s"].max())
+    assert times[0] > 1.3 * times[1]
+
+
+def test_an_own_hook_can_call_the_estimator(play):
+    def give_up_early(request, instance, state):
+        return 1 if actual_slack_s(request, instance, state) > 0.93 else 2
+
+    result = play(*ROWS, policy=with_hooks("wary", tier=give_up_early), slo={"default": {"ttft_s": 1}})
+    assert result.requests["was_in_tier2"].to_list() == [True, False, True]
+
+
+def test_hooks_share_the_policy_memory(play):
+    """Each class is charged for its prefill tokens, and the least-served class goes first."""
+
+    def charge(request, instance, state):
+        state.memory[request.class_index] += request.chunk_tokens
+
+    def least_served(request, instance, state):
+        return state.memory[request.class_index], request.arrival_s
+
+    rows = (0, 4000, 1, "greedy"), (1, 4000, 1, "greedy"), (1, 4000, 1, "modest")
+    table = play(*rows, policy=with_hooks("fair", order=least_served, after_step=charge)).requests
+    assert table["ttft_s"][2] < table["ttft_s"][1]
+
+
+def test_an_ablation_is_one_choice_swapped(play):
+    rows = [(0, 8000, 1)] * 3 + [(0.25, 8000, 1)]
+    policy = with_hooks("edf+tiers", "edf", tier=cascade.get_policy("cascade").tier)
+    assert play(*rows, policy=policy, slo={"default": {"ttft_s": 0.55}}).requests["met_slo"][3]
+
+
+def test_a_chunk_of_nothing_does_not_hang(play):
+    policy = with_hooks("stingy", chunk_size=lambda request, instance, state: 0)
+    assert play((0, 30, 5), (0, 30, 5), policy=policy).summary["completed"] == 2
+
+
+@pytest.mark.parametrize(
+    ("hooks", "message"),
+    [
+        ({"order": lambda request, instance, state: (0.0, math.nan)}, "order hook returned NaN"),
+        ({"route": lambda request, instance, state: (math.nan, 0.0)}, "route hook returned NaN"),
+        ({"tier": lambda request, instance, state: 7}, "must return 1 or 2"),
+        ({"order": lambda request, instance, state: (0, request.output_tokens)}, "(?s)order hook.*output_tokens"),
+        ({"oder": lambda request, instance, state: (0, 0)}, "Did you mean 'order'"),
+    ],
+)
+def test_a_faulty_hook_is_named(play, hooks, message):
+    with pytest.raises(cascade.CascadeError, match=message):
+        play(*ROWS, policy=with_hooks("faulty", **hooks))
+
+
+@pytest.mark.parametrize("name", ["cascade", "../elsewhere", ""])
+def test_names_that_cannot_be_registered(name):
+    with pytest.raises(cascade.CascadeError, match="name"):
+        cascade.register_policy(name, cascade.Policy())
