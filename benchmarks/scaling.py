@@ -1,0 +1,37 @@
+"""Engine time a request with ten times the requests, and with ten times the instances at the same load each."""
+
+from collections.abc import Sequence
+from statistics import median
+
+from measuring import REPEATS, report
+
+import cascade
+from cascade.traces.trace import merge
+
+TIMES = 10
+CLUSTERS = {"qwen2.5-72b-mha": 9, "llama3-70b": 6}
+POLICIES = ("fcfs", "cascade")
+
+
+def microseconds_a_request(scenarios: Sequence[cascade.Scenario]) -> list[float]:
+    """The scenarios take turns, so that a slow spell of the machine falls on them all."""
+    rounds = [[cascade.simulate(scenario, progress=False).summary for scenario in scenarios] for _ in range(REPEATS)]
+    return [median(1e6 * run["engine_cpu_s"] / run["requests"] for run in runs) for runs in zip(*rounds, strict=True)]
+
+
+def main() -> None:
+    copies = [cascade.load_trace("mixed", seed=seed) for seed in range(TIMES)]
+    longer = merge(copies, [index * copies[0].duration_s for index in range(TIMES)])
+    denser = merge(copies, [0.0] * TIMES)
+    for model, instances in CLUSTERS.items():
+        for policy in POLICIES:
+            base = cascade.Scenario(trace=copies[0], model=model, instances=instances, policy=policy)
+            scenarios = [base, base.replace(trace=longer), base.replace(trace=denser, instances=TIMES * instances)]
+            base_us, longer_us, denser_us = microseconds_a_request(scenarios)
+            report(f"{instances} × {model}, {policy}, a request", base_us, "µs")
+            report("  ten times the requests", longer_us / base_us, "×", at_most=1.5)
+            report("  ten times the instances and requests", denser_us / base_us, "×", at_most=1.5)
+
+
+if __name__ == "__main__":
+    main()
