@@ -4,8 +4,8 @@ Paths are touched from their last block to their first, so a block is always evi
 A cache therefore holds a prefix of any path, and behaves exactly as one that tracks single blocks.
 """
 
-from cascade.compiler import Table, compiled
-from cascade.kv.state import Cache, Copy, KvManager, Run
+from cascade.compiler import Table, compiled, prefetch
+from cascade.kv.state import DRAM, HBM, NVME, Cache, Claim, Copy, KvManager, Run
 from cascade.records import NOBODY
 from cascade.traces.prefix_tree import NO_RUN
 
@@ -28,6 +28,20 @@ def copy_of(kv: KvManager, cache: Cache, run_index: int) -> int:
         if copy.owner == cache.owner:
             return index
     raise ValueError("A request's KV must stay with the instance that it was first assigned to.")
+
+
+@compiled
+def prefetch_path(kv: KvManager, claim: Claim) -> None:
+    """Ask for all of a request's copies at once, rather than wait for each in turn."""
+    prefetch(kv.runs[claim.shared_run])
+    run_index = claim.own_run
+    while run_index != NO_RUN:
+        run = kv.runs[run_index]
+        is_everywhere = run.holders == kv.settings.instances
+        prefetch(kv.copies[copy_index(run, claim.instance if is_everywhere else 0, HBM)])
+        for tier in (DRAM, NVME):
+            prefetch(kv.copies[copy_index(run, claim.node if is_everywhere else 0, tier)])
+        run_index = run.parent
 
 
 @compiled
@@ -88,14 +102,19 @@ def excess_blocks(cache: Cache) -> int:
 
 
 @compiled
-def evict_oldest(copies: Table[Copy], cache: Cache) -> tuple[int, int]:
+def evict_oldest(kv: KvManager, cache: Cache) -> tuple[int, int]:
     """Cut the excess from the oldest copy's tail. Returns its run, and the blocks that it had."""
+    copies = kv.copies
     index = copies[cache.ring].newer
     copy = copies[index]
     had, excess = copy.blocks, excess_blocks(cache)
     if excess >= had:
         leave_ring(copies, cache, index)
         copy.blocks = 0
+        following = copies[copy.newer]
+        prefetch(copies[following.newer])
+        if cache.tier == DRAM:
+            prefetch(kv.runs[following.run])
     else:
         copy.blocks -= excess
         cache.evictable_blocks -= excess
@@ -103,6 +122,6 @@ def evict_oldest(copies: Table[Copy], cache: Cache) -> tuple[int, int]:
 
 
 @compiled
-def trim(copies: Table[Copy], cache: Cache) -> None:
+def trim(kv: KvManager, cache: Cache) -> None:
     while excess_blocks(cache) > 0 and cache.evictable_blocks:
-        evict_oldest(copies, cache)
+        evict_oldest(kv, cache)

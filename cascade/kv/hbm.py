@@ -53,7 +53,7 @@ def reserve(kv: KvManager, claim: Claim, tokens: int) -> None:
         run_index = kv.runs[run_index].parent
     kv.copies[copy_of(kv, hbm, claim.own_run)].blocks = 0  # these become its own blocks again
     count_pins(kv, claim, tokens, +1)
-    trim(kv.copies, hbm)
+    trim(kv, hbm)
 
 
 @compiled
@@ -84,4 +84,4 @@ def release(kv: KvManager, claim: Claim, reserved_tokens: int, last_run: int, co
             join_ring(kv.copies, hbm, index)
         run_index = kv.runs[run_index].parent
     store(kv, hbm, last_run, computed_tokens // kv.settings.block_size)
-    trim(kv.copies, hbm)
+    trim(kv, hbm)

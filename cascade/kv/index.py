@@ -1,6 +1,6 @@
 """The cluster-wide index: where a request's prefix is, and what restoring it would cost."""
 
-from cascade.compiler import Table, compiled
+from cascade.compiler import Table, compiled, prefetch
 from cascade.kv.cache import copy_index, held_blocks
 from cascade.kv.links import delay_s
 from cascade.kv.state import DRAM, HBM, NVME, REMOTE, Cache, Claim, KvManager
@@ -11,6 +11,17 @@ from cascade.traces.prefix_tree import NO_RUN
 @compiled
 def assign(kv: KvManager, claim: Claim, instance: int) -> None:
     claim.instance, claim.node = instance, instance // kv.settings.instances_per_node
+
+
+@compiled
+def prefetch_arrivals(kv: KvManager, request: int) -> None:
+    """Ask early for what routing will read: the next request's copies, and the runs of the one after."""
+    if request + 2 < len(kv.claims):
+        prefetch(kv.runs[kv.claims[request + 2].shared_run])
+        run = kv.runs[kv.claims[request + 1].shared_run]
+        prefetch(kv.runs[run.parent])
+        for holder in range(0, run.holders, 3):
+            prefetch(kv.copies[copy_index(run, holder, HBM)])
 
 
 @compiled

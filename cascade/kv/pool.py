@@ -23,11 +23,11 @@ def keep_in_pool(kv: KvManager, node: int, last_run: int, tokens: int, now_s: fl
     if dram.capacity_blocks:
         added = store(kv, dram, last_run, tokens // block_size)
     while excess_blocks(dram) > 0:
-        run, blocks = evict_oldest(kv.copies, dram)
+        run, blocks = evict_oldest(kv, dram)
         if nvme.capacity_blocks and kv.copies[copy_of(kv, nvme, run)].blocks < blocks:
             # A block is useless without its prefix, so whatever NVMe lacks of that goes along.
             spilled += store(kv, nvme, run, kv.runs[run].start + blocks)
-    trim(kv.copies, nvme)
+    trim(kv, nvme)
     occupy(kv.links[NVME, node], now_s, spilled * block_size)
     return added * block_size
 

@@ -10,7 +10,7 @@ from cascade.backends.native.state import LOADING, PREFILLING, WAITING, Cluster
 from cascade.backends.native.waiting import leave_queue, set_rank
 from cascade.compiler import compiled
 from cascade.errors import CascadeError
-from cascade.kv.cache import trim
+from cascade.kv.cache import prefetch_path, trim
 from cascade.kv.hbm import count_pins, free_blocks, mark_computed, release, reserve
 from cascade.kv.pool import has_dram, spill_round_trip_s, write_through
 from cascade.kv.restore import load, tokens_from_nvme
@@ -31,7 +31,7 @@ def grow_decodes(cluster: Cluster, hooks: Hooks, instance: Instance) -> None:
         else:
             _evict_newest_decode(cluster, instance)
     hbm.pinned_blocks += cluster.growth[instance.index, worker.block_phase]
-    trim(cluster.kv.copies, hbm)
+    trim(cluster.kv, hbm)
 
 
 @compiled
@@ -42,6 +42,7 @@ def make_room(cluster: Cluster, hooks: Hooks, request: Request, instance: Instan
     if not free_slots:
         return False
 
+    prefetch_path(kv, kv.claims[request.index])
     # A rehearsal: move victims to the back of the prefills and count them out, until it fits.
     count_pins(kv, kv.claims[request.index], request.prefill_tokens, +1)
     kept = instance.prefills

@@ -2,11 +2,12 @@
 
 from cascade.backends.native.accounts import charge_chunk, charge_wait, set_computed
 from cascade.backends.native.decodes import start_decoding, stop_decoding, tokens_to_generate
-from cascade.backends.native.state import FINISHED, REJECTED, Cluster, Worker
+from cascade.backends.native.state import FINISHED, REJECTED, Cluster, Worker, prefetch_request
 from cascade.compiler import compiled
+from cascade.kv.cache import prefetch_path
 from cascade.kv.hbm import mark_computed, release
 from cascade.kv.pool import write_through
-from cascade.records import Instance, Request
+from cascade.records import NOBODY, Instance, Request
 from cascade.scheduler.hooks import Hooks
 
 NEVER = 2**62
@@ -41,17 +42,20 @@ def end_step(cluster: Cluster, hooks: Hooks, instance: Instance) -> None:
 
 @compiled
 def _end_decodes(cluster: Cluster, hooks: Hooks, instance: Instance) -> None:
-    position, next_ending_step = 0, NEVER
+    position, next_ending_step, next_to_end = 0, NEVER, NOBODY
     while position < instance.decodes:
         decode = cluster.decodes[instance.index, position]
         if decode.last_step > instance.steps:
-            next_ending_step = min(next_ending_step, decode.last_step)
+            if decode.last_step < next_ending_step:
+                next_ending_step, next_to_end = decode.last_step, decode.request
             position += 1
             continue
         request = cluster.requests[decode.request]
+        prefetch_path(cluster.kv, cluster.kv.claims[decode.request])
         _end_request(cluster, request, instance, stop_decoding(cluster, instance, position))
         hooks.after_step(request, instance, cluster.state)
     cluster.workers[instance.index].next_ending_step = next_ending_step
+    prefetch_request(cluster, next_to_end)
 
 
 @compiled

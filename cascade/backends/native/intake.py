@@ -9,8 +9,9 @@ from cascade.backends.native.waiting import ask_tier, join_queue, set_rank
 from cascade.compiler import compiled
 from cascade.errors import CascadeError
 from cascade.estimator import estimate_s
+from cascade.kv.cache import prefetch_path
 from cascade.kv.hbm import mark_computed
-from cascade.kv.index import assign, find_hbm_hits, lookup
+from cascade.kv.index import assign, find_hbm_hits, lookup, prefetch_arrivals
 from cascade.kv.restore import accept_offer, cross_nodes, finish_staging, start_staging
 from cascade.records import UNPLACED, Instance, Request
 from cascade.scheduler.budget import budget_s
@@ -21,6 +22,7 @@ from cascade.scheduler.hooks import Hooks
 def arrive(cluster: Cluster, hooks: Hooks) -> None:
     clock = cluster.clock
     request, ledger = cluster.requests[clock.arrived], cluster.ledgers[clock.arrived]
+    prefetch_arrivals(cluster.kv, clock.arrived)
     clock.arrived += 1
     ledger.charged_until_s = clock.now_s
     if clock.is_closed_loop:
@@ -60,6 +62,7 @@ def take_in(cluster: Cluster, hooks: Hooks, request: Request, instance: Instance
     """Decide how much of the prefix to restore, and queue the request or first stage that in DRAM."""
     kv, state, now_s = cluster.kv, cluster.state, cluster.clock.now_s
     claim = kv.claims[request.index]
+    prefetch_path(kv, claim)
     offer = lookup(kv, claim, request.prefill_tokens, now_s)
     request.computed_tokens = offer.hit_tokens
     request.estimate_s = estimate_s(request, instance, state, offer.hit_tokens)

@@ -72,7 +72,7 @@ def _coast(cluster: Cluster, until_s: float, events: int) -> int:
         advance_decodes(instance, worker, cluster.state.block_size)
         worker.boundary_s = instance.now_s
         hbm.pinned_blocks += cluster.growth[index, worker.block_phase]
-        trim(cluster.kv.copies, hbm)
+        trim(cluster.kv, hbm)
         compute_s = step_s(cluster.state, instance.decodes, instance.decode_context_tokens, 0, 0.0)
         set_alarm(cluster.alarms, index, instance.now_s + compute_s)
         events -= 1

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cascade.compiler import Int32, Record, Table, new_table
+from cascade.compiler import Int32, Record, Table, compiled, new_table, prefetch
 from cascade.experiment import Experiment
 from cascade.kv.state import KvManager, new_kv_manager
 from cascade.records import NOBODY, UNPLACED, Instance, PolicyState, Request
@@ -158,3 +158,12 @@ def new_cluster(experiment: Experiment) -> Cluster:
         alarms=new_table(Alarm, 2 * leaves, at_s=np.inf, instance=np.arange(2 * leaves) - leaves),
         victims=np.zeros(scenario.max_batch_size, np.int32),
     )
+
+
+@compiled
+def prefetch_request(cluster: Cluster, index: int) -> None:
+    if index != NOBODY:
+        prefetch(cluster.requests[index])
+        prefetch(cluster.ledgers[index])
+        prefetch(cluster.hops[index])
+        prefetch(cluster.kv.claims[index])

@@ -3,7 +3,7 @@
 import math
 
 from cascade.backends.native.accounts import change_phase, count_pending
-from cascade.backends.native.state import WAITING, Cluster
+from cascade.backends.native.state import WAITING, Cluster, prefetch_request
 from cascade.compiler import compiled
 from cascade.errors import CascadeError
 from cascade.estimator import estimate_s
@@ -50,6 +50,7 @@ def leave_queue(cluster: Cluster, request: Request, instance: Instance) -> None:
         worker.tier2_queue = remove(cluster.ranks, worker.tier2_queue, request.index)
     else:
         worker.tier1_queue = remove(cluster.ranks, worker.tier1_queue, request.index)
+    prefetch_request(cluster, worker.tier2_queue if request.tier == TIER_2 else worker.tier1_queue)
 
 
 @compiled
