@@ -29,7 +29,7 @@ profiles: .venv/development
 
 # Run the notebooks again, and save the outputs that `make test` compares with.
 notebooks: .venv/development
-	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --execute --inplace \
+	TQDM_DISABLE=1 PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --execute --inplace \
 		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
 
 .venv/pyvenv.cfg:

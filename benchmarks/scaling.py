@@ -26,11 +26,13 @@ def main() -> None:
     for model, instances in CLUSTERS.items():
         for policy in POLICIES:
             base = cascade.Scenario(trace=copies[0], model=model, instances=instances, policy=policy)
-            scenarios = [base, base.replace(trace=longer), base.replace(trace=denser, instances=TIMES * instances)]
-            base_us, longer_us, denser_us = microseconds_a_request(scenarios)
+            wide = base.replace(instances=TIMES * instances)
+            scenarios = [base, base.replace(trace=longer), wide.replace(load=TIMES), wide.replace(trace=denser)]
+            base_us, longer_us, faster_us, denser_us = microseconds_a_request(scenarios)
             report(f"{instances} × {model}, {policy}, a request", base_us, "µs")
             report("  ten times the requests", longer_us / base_us, "×", at_most=1.5)
-            report("  ten times the instances and requests", denser_us / base_us, "×", at_most=1.5)
+            report("  ten times the instances, the trace ten times as fast", faster_us / base_us, "×", at_most=1.5)
+            report("  ten times the instances, ten traces side by side", denser_us / base_us, "×", at_most=1.5)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Progress on standard error, for runs long enough to need it."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,7 +23,7 @@ def progress_bar(label: str, requests: int, *, shown: bool) -> Iterator[Progress
         mininterval=0.2 if sys.stderr.isatty() else 1.0,
         miniters=0,
         leave=False,
-        disable=not shown,
+        disable=not shown or bool(os.environ.get("TQDM_DISABLE")),
     ) as bar:
 
         def advance_to(ended: int) -> None:
