@@ -8,11 +8,13 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from cascade import charts
     from cascade.errors import CascadeError, CascadeWarning
+    from cascade.figures.figure import Figure
     from cascade.result import Result
     from cascade.scenario import Scenario
     from cascade.scheduler.policies import Policy, get_policy, register_policy
     from cascade.simulation import simulate
     from cascade.studies.comparison import Comparison, compare
+    from cascade.sweeps.grid import sweep
     from cascade.traces.loading import load_trace
     from cascade.traces.trace import Trace
 
@@ -20,6 +22,7 @@ __all__ = [
     "CascadeError",
     "CascadeWarning",
     "Comparison",
+    "Figure",
     "Policy",
     "Result",
     "Scenario",
@@ -30,6 +33,7 @@ __all__ = [
     "load_trace",
     "register_policy",
     "simulate",
+    "sweep",
 ]
 
 # Imported on first use, so that `import cascade` costs nothing.
@@ -37,6 +41,7 @@ _HOMES = {
     "CascadeError": "errors",
     "CascadeWarning": "errors",
     "Comparison": "studies.comparison",
+    "Figure": "figures.figure",
     "Policy": "scheduler.policies",
     "Result": "result",
     "Scenario": "scenario",
@@ -46,6 +51,7 @@ _HOMES = {
     "load_trace": "traces.loading",
     "register_policy": "scheduler.policies",
     "simulate": "simulation",
+    "sweep": "sweeps.grid",
 }
 
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import yaml
 
-_PACKAGE = Path(__file__).parent
-# A wheel carries the data inside the package; a checkout keeps it beside the package.
-DATA = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent / "data"
+from cascade.locations import DATA
 
 ROUTERS = ("prefix-aware", "round-robin", "least-loaded")
 
+PAPER_POLICIES = ("fcfs", "edf", "sjf", "cascade")
+
 # Kept apart from the policies themselves, so that checking a scenario does not load the compiler.
-policy_names = ["fcfs", "edf", "sjf", "cascade", "cascade-literal"]
+policy_names = [*PAPER_POLICIES, "cascade-literal"]
 
 
 @cache

@@ -15,6 +15,8 @@ from cascade.errors import printable
 from cascade.result import CAUSES, LENGTH_BINS, Result
 
 STAND_IN = "synthetic stand-in"
+# The CSS classes that keep MathJax from reading a $ in a user's text as mathematics.
+NOT_MATHEMATICS = "tex2jax_ignore mathjax_ignore"
 
 _MOST_CLASSES = 8
 _TEXT_WIDTH = 100
@@ -67,9 +69,8 @@ def as_html(results: Sequence[Result]) -> str:
         f'<tbody style="border-top:1px solid #8888">{"".join(map(line, rows))}</tbody>' for rows in _sections(results)
     )
     notes = "<br>".join(map(html.escape, _notes(results[0])))
-    # The two classes keep MathJax from reading a $ in a user's text as mathematics.
     return (
-        f'<div class="tex2jax_ignore mathjax_ignore"><p><strong>{title}</strong><br>{"<br>".join(setting)}</p>'
+        f'<div class="{NOT_MATHEMATICS}"><p><strong>{title}</strong><br>{"<br>".join(setting)}</p>'
         f'<table style="margin-left:0"><thead><tr>{header}</tr></thead>{"".join(bodies)}</table>'
         f"<p><small>{notes}</small></p></div>"
     )
@@ -107,37 +108,37 @@ def _sections(results: Sequence[Result]) -> list[list[_Row]]:
     baseline = first["goodput_tokens_per_s"] if len(results) > 1 else 0
     classes = list(first["violation_rate_by_class"])
     causes = [cause for cause in CAUSES if any(summary["violations_by_cause"][cause] for summary in summaries)]
-    by_class = [row(f"  {name}", _percent, "violation_rate_by_class", name) for name in classes[:_MOST_CLASSES]]
+    by_class = [row(f"  {name}", percent, "violation_rate_by_class", name) for name in classes[:_MOST_CLASSES]]
     sections = [
         [
-            row("Goodput, tokens/s", "{:,.0f}".format, "goodput_tokens_per_s"),
-            *goodput_over("  of the offered", first["offered_tokens_per_s"], _percent),
-            *goodput_over(f"  against {first['policy']}", baseline, "{:.2f}×".format),
+            row("Goodput, tokens/s", count, "goodput_tokens_per_s"),
+            *goodput_over("  of the offered", first["offered_tokens_per_s"], percent),
+            *goodput_over(f"  against {first['policy']}", baseline, ratio),
         ],
         [
-            row("SLO violations", _percent, "violation_rate"),
+            row("SLO violations", percent, "violation_rate"),
             *(row(f"  cause: {cause}", "{:,}".format, "violations_by_cause", cause) for cause in causes),
         ],
         [
-            row("Jain's index, by length", "{:.3f}".format, "jain_index"),
+            row("Jain's index, by length", index, "jain_index"),
             *(
-                row(f"  violations, {name}", _percent, "violation_rate_by_length", at)
+                row(f"  violations, {name}", percent, "violation_rate_by_length", at)
                 for at, name in enumerate(LENGTH_BINS)
             ),
         ],
-        [row("Jain's index, by class", "{:.3f}".format, "jain_index_by_class"), *by_class] if len(classes) > 1 else [],
+        [row("Jain's index, by class", index, "jain_index_by_class"), *by_class] if len(classes) > 1 else [],
         [
-            row("TTFT, p50", _duration, "ttft_p50_s"),
-            row("TTFT, p99", _duration, "ttft_p99_s"),
-            row("TPOT, mean", _duration, "tpot_mean_s"),
-            row("TPOT, p99", _duration, "tpot_p99_s"),
+            row("TTFT, p50", duration, "ttft_p50_s"),
+            row("TTFT, p99", duration, "ttft_p99_s"),
+            row("TPOT, mean", duration, "tpot_mean_s"),
+            row("TPOT, p99", duration, "tpot_p99_s"),
         ],
         [
-            row("Prefix hit rate", _percent, "prefix_hit_rate"),
-            *(row(f"  {tier}", _percent, f"{tier.lower()}_hit_rate") for tier in ("HBM", "DRAM", "NVMe")),
+            row("Prefix hit rate", percent, "prefix_hit_rate"),
+            *(row(f"  {tier}", percent, f"{tier.lower()}_hit_rate") for tier in ("HBM", "DRAM", "NVMe")),
         ],
         [
-            row("Sent to Tier-2", _percent, "tier2_fraction"),
+            row("Sent to Tier-2", percent, "tier2_fraction"),
             row("Preempted prefills", "{:,}".format, "preemptions"),
             row("Preempted decodes", "{:,}".format, "decode_preemptions"),
         ],
@@ -148,7 +149,7 @@ def _sections(results: Sequence[Result]) -> list[list[_Row]]:
 def _notes(result: Result) -> list[str]:
     provenance, summary = result.provenance, result.summary
     targets = [
-        f"{name} {_duration(slo['ttft_s'])} and {_duration(slo['tpot_s'])}" for name, slo in provenance["slo"].items()
+        f"{name} {duration(slo['ttft_s'])} and {duration(slo['tpot_s'])}" for name, slo in provenance["slo"].items()
     ]
     notes = [f"TTFT and TPOT targets: {'; '.join(targets[:_MOST_CLASSES])}."]
     if len(targets) > _MOST_CLASSES:
@@ -163,11 +164,23 @@ def _notes(result: Result) -> list[str]:
     return list(map(printable, notes))
 
 
-def _percent(fraction: float) -> str:
+def percent(fraction: float) -> str:
     return "<0.1%" if 0 < fraction < 0.0005 else f"{fraction:.1%}"
 
 
-def _duration(seconds: float) -> str:
-    if seconds < 0.9995:
+def ratio(factor: float) -> str:
+    return f"{factor:.2f}×" if factor < 99.5 else f"{factor:,.0f}×"
+
+
+def index(value: float) -> str:
+    return f"{value:.3f}"
+
+
+def count(value: float) -> str:
+    return f"{value:,.0f}"
+
+
+def duration(seconds: float) -> str:
+    if abs(seconds) < 0.9995:
         return f"{seconds * 1000:.3g} ms"
     return f"{seconds:.3g} s" if seconds < 999.5 else f"{seconds:,.0f} s"

@@ -2,7 +2,7 @@
 
 from typing import cast
 
-from cascade.compiler import compiled, new_table
+from cascade.compiler import Table, compiled, new_table
 from cascade.profiles.step_times import TABLE_TOKENS, StepTimes
 from cascade.records import Floats, Instance, PolicyState, Request
 from cascade.traces.prefix_tree import Integers
@@ -115,6 +115,18 @@ def fill_alone_s(state: PolicyState, tokens: Integers, reused_tokens: Integers, 
     """Each prompt's prefill time on an empty instance."""
     for index in range(len(tokens)):
         seconds[index] = prefill_s(state, tokens[index], reused_tokens[index], 0, 0)
+
+
+@compiled
+def fill_estimates_s(state: PolicyState, requests: Table[Request], instances: Table[Instance], seconds: Floats) -> None:
+    """A row for each request, on the instance of the same index: the four regimes, then Eq. 3."""
+    for index in range(len(requests)):
+        request, instance = requests[index], instances[index]
+        seconds[index, 0] = zero_load_recompute_s(request, state)
+        seconds[index, 1] = actual_load_recompute_s(request, instance, state)
+        seconds[index, 2] = actual_load_s(request, instance, state, request.computed_tokens)
+        seconds[index, 3] = max_load_s(request, instance, state, request.computed_tokens)
+        seconds[index, 4] = estimate_s(request, instance, state, request.computed_tokens)
 
 
 @compiled

@@ -11,8 +11,9 @@ from cascade.profiles.deployment import Deployment, deploy
 from cascade.records import Floats, PolicyState
 from cascade.scenario import Scenario, Slo
 from cascade.scheduler.hooks import Hooks
-from cascade.scheduler.policies import compiled_hooks
+from cascade.scheduler.policies import compiled_hooks, with_router
 from cascade.traces.loading import load_trace
+from cascade.traces.prefix_tree import Integers
 from cascade.traces.trace import DEFAULT_CLASS, Trace, first_seconds
 
 # Section V-A: targets are multiples of what a request takes alone.
@@ -35,10 +36,11 @@ class Experiment:
     arrival_s: Floats  # at the scenario's load; closed-loop clients ignore them
     deployment: Deployment
     targets: dict[str, Targets]  # in the order of the trace's classes
+    own_hooks: Hooks | None = None  # of a policy that is not registered in this process
 
     @property
     def hooks(self) -> Hooks:
-        return compiled_hooks(self.scenario.policy, self.scenario.router)
+        return with_router(self.own_hooks or compiled_hooks(self.scenario.policy), self.scenario.router)
 
     @property
     def ttft_target_s(self) -> Floats:
@@ -53,10 +55,18 @@ class Experiment:
 
 
 def prepare(scenario: Scenario) -> Experiment:
-    deployment = deploy(scenario)
-    whole_trace = scenario.trace
-    if not isinstance(whole_trace, Trace):
-        whole_trace = load_trace(whole_trace, block_size=scenario.trace_block_size, seed=scenario.seed)
+    deployment = deploy(scenario)  # first, because its mistakes are quicker to find
+    return assemble(scenario, trace_of(scenario), deployment)
+
+
+def trace_of(scenario: Scenario) -> Trace:
+    if isinstance(scenario.trace, Trace):
+        return scenario.trace
+    return load_trace(scenario.trace, block_size=scenario.trace_block_size, seed=scenario.seed)
+
+
+def assemble(scenario: Scenario, whole_trace: Trace, deployment: Deployment) -> Experiment:
+    """The part of `prepare` that reads none of the user's files."""
     trace = whole_trace if scenario.duration_s is None else first_seconds(whole_trace, scenario.duration_s)
     arrival_s = trace.arrival_s / _load_factor(scenario, trace)
     if scenario.concurrency is None:
@@ -94,6 +104,12 @@ def _policy_state(scenario: Scenario, deployment: Deployment) -> PolicyState:
     return state
 
 
+def derived_targets(input_tokens: Integers, state: PolicyState) -> Targets:
+    """For a class with these prompts."""
+    tokens = int(np.percentile(input_tokens, _SLO_PERCENTILE))
+    return Targets(_TTFT_FACTOR * prefill_s(state, tokens, 0, 0, 0), _TPOT_FACTOR * step_s(state, 1, tokens, 0, 0.0))
+
+
 def _targets(scenario: Scenario, trace: Trace, state: PolicyState) -> dict[str, Targets]:
     """The user's for the class, else the user's default, else Table III, else derived from isolated runs."""
     for name in scenario.slo.keys() - {*trace.class_names, DEFAULT_CLASS}:
@@ -104,9 +120,7 @@ def _targets(scenario: Scenario, trace: Trace, state: PolicyState) -> dict[str, 
         if name in table_iii["ttft_s"]:
             usual = Targets(table_iii["ttft_s"][name], table_iii["tpot_s"])
         else:
-            tokens = int(np.percentile(trace.input_tokens[trace.class_index == index], _SLO_PERCENTILE))
-            alone = prefill_s(state, tokens, 0, 0, 0), step_s(state, 1, tokens, 0, 0.0)
-            usual = Targets(_TTFT_FACTOR * alone[0], _TPOT_FACTOR * alone[1])
+            usual = derived_targets(trace.input_tokens[trace.class_index == index], state)
         own, default = scenario.slo.get(name, Slo()), scenario.slo.get(DEFAULT_CLASS, Slo())
         targets[name] = Targets(
             own.ttft_s or default.ttft_s or usual.ttft_s, own.tpot_s or default.tpot_s or usual.tpot_s

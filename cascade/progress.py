@@ -9,16 +9,16 @@ from tqdm import tqdm
 
 _QUIET_FOR_S = 1.5
 
-Progress = Callable[[int], None]  # takes the number of requests that have ended
+Progress = Callable[[int], None]  # takes how many have ended
 
 
 @contextmanager
-def progress_bar(label: str, requests: int, *, shown: bool) -> Iterator[Progress]:
+def progress_bar(label: str, total: int, unit: str, *, shown: bool) -> Iterator[Progress]:
     with tqdm(
         desc=label,
-        total=requests,
-        unit=" requests",
-        unit_scale=True,
+        total=total,
+        unit=f" {unit}",
+        unit_scale=total >= 10_000,
         delay=_QUIET_FOR_S,
         mininterval=0.2 if sys.stderr.isatty() else 1.0,
         miniters=0,

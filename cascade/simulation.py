@@ -12,17 +12,23 @@ import cascade
 from cascade import metrics
 from cascade.backends.native import driver
 from cascade.experiment import Experiment, prepare
+from cascade.progress import Progress, progress_bar
 from cascade.result import Result
 from cascade.scenario import Scenario
 
 
 def simulate(scenario: Scenario, *, progress: bool = True) -> Result:
     """Run the scenario. A run that takes a while shows its progress on standard error, unless told not to."""
-    return run_experiment(prepare(scenario), progress=progress)
+    return run_with_progress(prepare(scenario), shown=progress)
 
 
-def run_experiment(experiment: Experiment, *, progress: bool) -> Result:
-    outcomes = driver.run(experiment, progress=progress)
+def run_with_progress(experiment: Experiment, *, shown: bool) -> Result:
+    with progress_bar(experiment.scenario.policy, len(experiment.trace), "requests", shown=shown) as report:
+        return run_experiment(experiment, report)
+
+
+def run_experiment(experiment: Experiment, report: Progress) -> Result:
+    outcomes = driver.run(experiment, report)
     requests = metrics.request_table(experiment, outcomes.requests)
     summary = metrics.summarize(experiment, requests, outcomes.engine_cpu_s)
     return Result(experiment.scenario, summary, requests, _provenance(experiment))

@@ -82,8 +82,8 @@ def write_atomically(path: PathLike, content: bytes) -> None:
         raise _unwritable(path, error) from None
 
 
-def write_json(path: PathLike, content: dict[str, Any]) -> None:
-    write_atomically(path, f"{json.dumps(content, indent=2, allow_nan=False)}\n".encode())
+def write_json(path: PathLike, content: dict[str, Any] | list[Any]) -> None:
+    write_atomically(path, f"{json.dumps(content, indent=2, allow_nan=False, ensure_ascii=False)}\n".encode())
 
 
 def check_writable(folder: PathLike) -> None:

@@ -23,6 +23,19 @@ mixtures:
   uniform:
     {requests: 41923, shares: [1, 1, 1, 1], input: [1430, 13034, 19081], output: [390, 5028, 14630]}
 
+# Section V-A: the clusters that serve Mixed. On them FCFS violates 50% to 70% (Figure 12).
+mixed_instances: {qwen2.5-72b-mha: 9, llama3-70b: 6, llama3-405b: 12}
+fcfs_violation_rate: 0.6
+
+# The loads of Figures 14 and 15.
+qps_steps: [32, 36, 40, 44, 48]
+
+# Table I.
+deployments:
+  qwen2.5-72b-mha: {weights: nvfp4, kv_dtype: fp8, hardware: gb200, tensor_parallel: 4, attention: MHA}
+  llama3-70b: {weights: nvfp4, kv_dtype: fp8, hardware: gb200, tensor_parallel: 4, attention: GQA}
+  llama3-405b: {weights: nvfp4, kv_dtype: fp8, hardware: gb200, tensor_parallel: 4, attention: GQA}
+
 # Table III.
 slos:
   qwen2.5-72b-mha: &qwen

@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 import cascade
-from cascade import catalog
+from cascade import catalog, locations
 from cascade.estimator import step_s
 from cascade.experiment import prepare
 from cascade.profiles import aiconfigurator
@@ -43,7 +43,7 @@ def deployed(**fields):
 
 @pytest.mark.parametrize("name", catalog.hardware_names())
 def test_a_shipped_profile_is_what_the_importer_makes(name):
-    shipped = (catalog.DATA / "hardware" / f"{name}.json").read_text()
+    shipped = (locations.DATA / "hardware" / f"{name}.json").read_text()
     assert aiconfigurator.to_json(aiconfigurator.import_profile(name)).splitlines() == shipped.splitlines()
 
 

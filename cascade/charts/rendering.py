@@ -1,30 +1,61 @@
-"""Charts that show with no network, on GitHub too, and that nbval can check."""
+"""Charts as pictures: they show with no network, on GitHub too, and nbval can check them."""
 
 import base64
 import hashlib
+import io
 import json
+from functools import lru_cache
 from typing import Any
 
 import altair as alt
 import vl_convert
+from PIL import Image
 
 _SCALE = 2
+
+Specification = dict[str, Any]
 
 
 def enable_offline() -> None:
     """Show Altair charts as pictures. Altair's own output needs a CDN, and is blank without one."""
     alt.renderers.register("cascade", _render)
     alt.renderers.enable("cascade")
+    alt.data_transformers.disable_max_rows()  # the limit guards the notebook's size, and a picture holds no rows
 
 
-def _render(spec: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    png = vl_convert.vegalite_to_png(spec, scale=_SCALE)
-    width = int.from_bytes(png[16:20]) // _SCALE  # from the PNG's header
+def specification(chart: Any) -> Specification:
+    with alt.data_transformers.disable_max_rows():
+        return dict(chart.to_dict())
+
+
+def as_svg(spec: Specification) -> bytes:
+    return _svg(json.dumps(spec)).encode()
+
+
+def as_png(spec: Specification) -> bytes:
+    return _png(_svg(json.dumps(spec)))
+
+
+@lru_cache(maxsize=1)  # a chart is shown, and then saved twice
+def _svg(spec_json: str) -> str:
+    return vl_convert.vegalite_to_svg(spec_json)
+
+
+@lru_cache(maxsize=1)
+def _png(svg: str) -> bytes:
+    """Compressed again, because vl-convert's own is several times larger."""
+    picture, packed = Image.open(io.BytesIO(vl_convert.svg_to_png(svg, scale=_SCALE))), io.BytesIO()
+    picture.convert("RGB").save(packed, "PNG")
+    return packed.getvalue()
+
+
+def _render(spec: Specification) -> tuple[dict[str, Any], dict[str, Any]]:
+    png = as_png(spec)
     bundle = {"image/png": base64.b64encode(png).decode(), "text/plain": _describe(spec)}
-    return bundle, {"image/png": {"width": width}}
+    return bundle, {"image/png": {"width": Image.open(io.BytesIO(png)).width // _SCALE}}
 
 
-def _describe(spec: dict[str, Any]) -> str:
+def _describe(spec: Specification) -> str:
     """Text that changes exactly when the data does, because nbval does not compare pictures."""
     rows = sorted(
         json.dumps({key: f"{value:.4g}" if isinstance(value, float) else value for key, value in row.items()})

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 import typer
 
 import cascade
+from cascade.cli import cache
+from cascade.cli.figures import RepeatedPairs, figures
 from cascade.cli.run import run
 from cascade.cli.trace import inspect
 from cascade.errors import CascadeError, CascadeWarning, printable
@@ -21,9 +23,14 @@ _SETTINGS: dict[str, Any] = {
 
 app = typer.Typer(**_SETTINGS)
 app.command()(run)
+app.command(cls=RepeatedPairs)(figures)
 trace_app = typer.Typer(help="Work with traces.", **_SETTINGS)
 trace_app.command()(inspect)
 app.add_typer(trace_app, name="trace")
+cache_app = typer.Typer(help="Size or clear the cache of runs.", **_SETTINGS)
+cache_app.command()(cache.info)
+cache_app.command()(cache.clear)
+app.add_typer(cache_app, name="cache")
 
 
 def _print_version(asked: bool) -> None:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from cascade import storage
+from cascade.catalog import PAPER_POLICIES
 from cascade.cli.scenario_flags import scenario_from, with_scenario_flags
 
 
@@ -27,7 +28,7 @@ def run(
     from rich.console import Console
 
     from cascade import display
-    from cascade.studies.comparison import PAPER_POLICIES, compare
+    from cascade.studies.comparison import compare
 
     from_file = [scenario.policy] if "policy" in scenario.model_fields_set else PAPER_POLICIES
     comparison = compare(scenario, flags["policy"] or from_file)

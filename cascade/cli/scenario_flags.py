@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 import yaml
 
-from cascade import catalog
+from cascade import catalog, locations
 from cascade.errors import CascadeError
 from cascade.scenario import Scenario
 
@@ -64,7 +64,7 @@ def scenario_from(file: Path | None, flags: dict[str, Any]) -> Scenario:
     elif "trace" in changes:
         base = Scenario()
     else:
-        base = Scenario.load_file(catalog.DATA / "scenarios" / "first_run.yaml")
+        base = Scenario.load_file(locations.DATA / "scenarios" / "first_run.yaml")
     if flags["slo"]:
         changes["slo"] = {
             **base.slo,

@@ -1,7 +1,6 @@
 """The `compiled` decorator, and where its results are kept."""
 
 import hashlib
-import os
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -10,13 +9,12 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-import platformdirs
 
+from cascade import locations
 from cascade.errors import CascadeWarning
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_PACKAGE = Path(__file__).parents[1]
 # All that compiled code is made of, constants included.
 _SOURCES = (
     *("compiler/*.py", "records.py", "estimator.py", "router.py", "scheduler/*.py", "kv/*.py"),
@@ -31,6 +29,8 @@ def compiled(function: Function) -> Function:
     """
     dispatcher = numba.njit(nogil=True, _nrt=False, error_model="numpy")(function)
     _share_one_version(dispatcher)
+    # Pickled by name, so that another machine uses its own compiled copy.
+    dispatcher.__reduce_ex__ = lambda protocol: function.__qualname__
     if folder := _cache_folder():
         # Numba reads this setting only while caching is being enabled, so other users of it are unaffected.
         theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
@@ -41,7 +41,7 @@ def compiled(function: Function) -> Function:
     return cast(Function, dispatcher)
 
 
-def sources_digest(package: Path = _PACKAGE) -> str:
+def sources_digest(package: Path = locations.PACKAGE) -> str:
     """The cache's key. Numba's own misses an edit in a module that a cached function calls into."""
     digest = hashlib.sha256(numba.__version__.encode())
     for pattern in _SOURCES:
@@ -62,7 +62,7 @@ def _share_one_version(dispatcher: Any) -> None:
 
 @cache
 def _cache_folder() -> Path | None:
-    root = os.environ.get("CASCADE_CACHE_DIR") or platformdirs.user_cache_dir("cascade")
+    root = locations.cache_root()
     folder = Path(root, "engine", sources_digest())
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 import yaml
 
-from cascade import catalog, storage
+from cascade import catalog, locations, storage
 from cascade.errors import CascadeError
 from cascade.profiles.hardware import (
     AllReduceTable,
@@ -165,4 +165,4 @@ def _rounded(value: float) -> float:
 if __name__ == "__main__":
     for hardware in catalog.hardware_names():
         content = to_json(import_profile(hardware)).encode()
-        storage.write_atomically(catalog.DATA / "hardware" / f"{hardware}.json", content)
+        storage.write_atomically(locations.DATA / "hardware" / f"{hardware}.json", content)

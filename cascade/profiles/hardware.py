@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
-from cascade import catalog, storage
+from cascade import catalog, locations, storage
 from cascade.errors import CascadeError
 
 FORMAT_VERSION = 1
@@ -108,7 +108,7 @@ class HardwareProfile(_Stored):
 
 def load_hardware(name_or_path: str) -> HardwareProfile:
     is_shipped = name_or_path in catalog.hardware_names()
-    path = catalog.DATA / "hardware" / f"{name_or_path}.json" if is_shipped else name_or_path
+    path = locations.DATA / "hardware" / f"{name_or_path}.json" if is_shipped else name_or_path
     content = storage.read_json_object(path)
     storage.check_format_version(content.get("format_version"), FORMAT_VERSION, path)
     try:

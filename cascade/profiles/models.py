@@ -53,8 +53,7 @@ class ModelShape:
 def load_model(name_or_path: str) -> ModelShape:
     if name_or_path in catalog.model_names():
         return ModelShape(**catalog.shipped("models")[name_or_path])
-    path = Path(name_or_path).expanduser()
-    path = path / "config.json" if path.is_dir() else path
+    path = config_path(name_or_path)
     config = storage.read_json_object(path)
     if isinstance(config.get("text_config"), dict):  # the language model within a multimodal one
         config = {**config, **config["text_config"]}
@@ -64,6 +63,11 @@ def load_model(name_or_path: str) -> ModelShape:
             "Choose a dense decoder with full attention."
         )
     return _read_shape(config, path)
+
+
+def config_path(file_or_folder: str) -> Path:
+    path = Path(file_or_folder).expanduser()
+    return path / "config.json" if path.is_dir() else path
 
 
 def _unmodelled_features(config: dict[str, Any]) -> list[str]:

@@ -1,5 +1,8 @@
 """The fixed signatures through which a policy reaches a compiled engine, with no rebuild of either."""
 
+import hashlib
+import re
+import uuid
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -45,6 +48,9 @@ _SIGNATURES = {
 
 HOOKS_TYPE = types.NamedTuple([types.FunctionType(_SIGNATURES[name]) for name in Hooks._fields], Hooks)
 
+# Numba numbers its symbols by the order of compiling, and by where objects lie in memory.
+_SERIAL_NUMBERS = re.compile(r"B\d+v\d+|(?<=pickledata\.)\d+|(?<=picklebuf\.)\d+")
+
 
 def compile_hook(name: str, function: Callable[..., Any]) -> Any:
     """The function, plain Python or already under Numba, compiled to the hook's signature.
@@ -52,7 +58,7 @@ def compile_hook(name: str, function: Callable[..., Any]) -> Any:
     A user's function is compiled afresh, because Numba freezes the values of the variables that it reads.
     """
     signature = _SIGNATURES[name]
-    is_ours = getattr(function, "__module__", "").startswith("cascade.")
+    is_ours = _is_built_in(function)
     try:
         dispatcher: Any = function if is_ours else numba.njit(nogil=True)(getattr(function, "py_func", function))
         dispatcher.compile(signature)
@@ -64,3 +70,22 @@ def compile_hook(name: str, function: Callable[..., Any]) -> Any:
         label = getattr(function, "__qualname__", repr(function))
         raise CascadeError(f"The {name} hook {label} cannot be compiled. {cause}") from None
     return dispatcher
+
+
+def fingerprint(hooks: Hooks) -> str:
+    """Changes whenever the hooks would act differently: compiled code holds every constant and helper that they use."""
+    digest = hashlib.sha256()
+    dispatcher: Any
+    for dispatcher in hooks:
+        if _is_built_in(dispatcher):
+            digest.update(f"{dispatcher.__module__}.{dispatcher.__name__};".encode())
+            continue
+        (library,) = (overload.library for overload in dispatcher.overloads.values())
+        # A large array stays outside the code, so nothing tells whether it has changed.
+        code = uuid.uuid4().hex if library.has_dynamic_globals else library.get_llvm_str()
+        digest.update(_SERIAL_NUMBERS.sub("", code).encode())
+    return digest.hexdigest()
+
+
+def _is_built_in(function: object) -> bool:
+    return getattr(function, "__module__", "").startswith("cascade.")

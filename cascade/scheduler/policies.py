@@ -1,9 +1,13 @@
 """Policies, each a composition of separate choices."""
 
+import contextlib
 import dataclasses
+import pickle
 import re
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
+
+import cloudpickle
 
 from cascade import catalog, router
 from cascade.errors import CascadeError, unknown_name
@@ -17,6 +21,7 @@ from cascade.scheduler.hooks import (
     RestoreHook,
     SpillHook,
     compile_hook,
+    fingerprint,
 )
 
 
@@ -37,6 +42,13 @@ class Policy:
         for name in hooks.keys() - Hooks._fields:
             raise unknown_name("hook", name, Hooks._fields)
         return dataclasses.replace(self, **hooks)
+
+
+class Snapshot(NamedTuple):
+    """A user's policy as it was when registered, with the values that its hooks read at that moment."""
+
+    fingerprint: str
+    pickled: bytes  # empty if it cannot be sent to another process
 
 
 _BUILT_IN = {
@@ -60,6 +72,7 @@ _BUILT_IN = {
 }
 _registered = dict(_BUILT_IN)
 _compiled: dict[str, Hooks] = {}
+_snapshots: dict[str, Snapshot] = {}
 
 
 def get_policy(name: str) -> Policy:
@@ -74,19 +87,30 @@ def register_policy(name: str, policy: Policy) -> None:
         raise CascadeError(f"{name!r} is a built-in policy. Register yours under another name.")
     if not re.fullmatch(r"\w[\w.+-]*", name):  # it becomes a folder's name
         raise CascadeError(f"A policy's name is made of letters, digits and . _ + -, unlike {name!r}.")
-    _compiled[name] = _compile(policy)  # now, so that a mistake shows where it was made
-    _registered[name] = policy
+    _compiled[name] = compile_policy(policy)  # now, so that a mistake shows where it was made
+    pickled = b""
+    with contextlib.suppress(pickle.PicklingError, TypeError, ValueError):
+        pickled = cloudpickle.dumps(policy)
+    _registered[name], _snapshots[name] = policy, Snapshot(fingerprint(_compiled[name]), pickled)
     if name not in catalog.policy_names:
         catalog.policy_names.append(name)
 
 
-def compiled_hooks(name: str, router_name: str | None = None) -> Hooks:
-    """A registered policy as an engine takes it, with a named router in place of its own."""
+def snapshot_of(name: str) -> Snapshot | None:
+    """None for a built-in policy."""
+    return _snapshots.get(name)
+
+
+def compiled_hooks(name: str) -> Hooks:
+    """A registered policy as an engine takes it."""
     if name not in _compiled:
-        _compiled[name] = _compile(get_policy(name))
-    hooks = _compiled[name]
+        _compiled[name] = compile_policy(get_policy(name))
+    return _compiled[name]
+
+
+def with_router(hooks: Hooks, router_name: str | None) -> Hooks:
     return hooks._replace(route=compile_hook("route", router.ROUTERS[router_name])) if router_name else hooks
 
 
-def _compile(policy: Policy) -> Hooks:
+def compile_policy(policy: Policy) -> Hooks:
     return Hooks(*(compile_hook(name, getattr(policy, name)) for name in Hooks._fields))

@@ -8,13 +8,12 @@ from typing import Self
 import polars as pl
 
 from cascade import storage
+from cascade.catalog import PAPER_POLICIES
 from cascade.errors import CascadeError
 from cascade.experiment import prepare
 from cascade.result import FORMAT_VERSION, Result
 from cascade.scenario import Scenario
-from cascade.simulation import run_experiment
-
-PAPER_POLICIES = ("fcfs", "edf", "sjf", "cascade")
+from cascade.simulation import run_with_progress
 
 _INDEX = "comparison.json"
 
@@ -73,4 +72,4 @@ def compare(scenario: Scenario, policies: Iterable[str] = PAPER_POLICIES, *, pro
         raise CascadeError("Name at least one policy to compare.")
     experiment = prepare(scenario)
     variants = (dataclasses.replace(experiment, scenario=variant) for variant in scenarios)
-    return Comparison(run_experiment(variant, progress=progress) for variant in variants)
+    return Comparison(run_with_progress(variant, shown=progress) for variant in variants)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -56,8 +57,10 @@ class Trace:
     @property
     def checksum(self) -> str:
         """The SHA-256 of the file, or of a stand-in's requests."""
-        if self.file_sha256 is not None:
-            return self.file_sha256
+        return self.file_sha256 or self._requests_sha256
+
+    @cached_property
+    def _requests_sha256(self) -> str:
         digest = hashlib.sha256()
         columns = (self.arrival_s, self.input_tokens, self.output_tokens, self.class_index)
         for column in (*columns, *vars(self.prefixes).values()):

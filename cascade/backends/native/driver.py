@@ -1,6 +1,7 @@
 """The engine as Python sees it: compile it, run it in slices, and collect what happened."""
 
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, cast
@@ -14,39 +15,41 @@ from cascade.backends.native.loop import advance
 from cascade.backends.native.state import REJECTED, Cluster, new_cluster
 from cascade.experiment import Experiment
 from cascade.metrics import Outcomes
-from cascade.progress import progress_bar
+from cascade.progress import Progress
 from cascade.scheduler.hooks import HOOKS_TYPE, Hooks
 
 # Compiled code ignores Ctrl-C, so it comes back to Python about this often.
 _SLICE_S = 0.05
+_COMPILING = threading.Lock()
 
 _LEDGER_COLUMNS = (
     *("first_token_s", "last_token_s", "max_token_gap_s", "queue_s", "restore_s", "preempt_s", "prefill_s"),
     *("hbm_tokens", "dram_tokens", "nvme_tokens", "was_in_tier2", "decode_preemptions"),
+    *("arrival_decodes", "arrival_context_tokens", "planned_reuse_tokens"),
 )
 
 
-def run(experiment: Experiment, *, progress: bool) -> Outcomes:
+def run(experiment: Experiment, report: Progress) -> Outcomes:
+    """`report` is called many times a second, and stops the run by raising."""
     began_cpu_s = time.thread_time()
     cluster = new_cluster(experiment)
     cpu_s = time.thread_time() - began_cpu_s
     advance_by, hooks = compile_engine(cluster), experiment.hooks
 
     events = 1000
-    with progress_bar(experiment.scenario.policy, len(cluster.requests), shown=progress) as report:
-        while cluster.clock.ended < len(cluster.requests):
-            began_cpu_s = time.thread_time()
-            advance_by(cluster, hooks, events)
-            slice_s = time.thread_time() - began_cpu_s
-            cpu_s += slice_s
-            events = max(1, int(events * min(4, _SLICE_S / max(slice_s, 1e-6))))
-            report(int(cluster.clock.ended))
+    while cluster.clock.ended < len(cluster.requests):
+        began_cpu_s = time.thread_time()
+        advance_by(cluster, hooks, events)
+        slice_s = time.thread_time() - began_cpu_s
+        cpu_s += slice_s
+        events = max(1, int(events * min(4, _SLICE_S / max(slice_s, 1e-6))))
+        report(int(cluster.clock.ended))
     return _outcomes(cluster, cpu_s)
 
 
 def compile_engine(cluster: Cluster) -> Callable[[Cluster, Hooks, int], None]:
     """`advance`, taking any policy's hooks as function pointers."""
-    with event.install_listener("numba:compile", _CompileNotice()):
+    with _COMPILING, event.install_listener("numba:compile", _CompileNotice()):
         entry = cast(Any, advance).compile((numba.typeof(cluster), HOOKS_TYPE, numba.int64))
     return cast(Callable[[Cluster, Hooks, int], None], entry)
 

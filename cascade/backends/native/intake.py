@@ -39,6 +39,8 @@ def arrive(cluster: Cluster, hooks: Hooks) -> None:
     instance.routed_requests += 1
     instance.unfinished_requests += 1
     take_in(cluster, hooks, request, instance)
+    ledger.arrival_decodes, ledger.arrival_context_tokens = instance.decodes, instance.decode_context_tokens
+    ledger.planned_reuse_tokens = request.computed_tokens
     wake(cluster, instance.index)
 
 

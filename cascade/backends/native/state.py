@@ -27,6 +27,9 @@ class Ledger(Record):
     preempt_s: float
     prefill_s: float
     reviewed_in: int  # the last round of its instance that asked for its tier
+    arrival_context_tokens: int  # the load that the estimator saw, and the reuse that it counted on
+    arrival_decodes: Int32
+    planned_reuse_tokens: Int32
     phase: Int32
     output_tokens: Int32
     room_for_tokens: Int32  # the most that it can generate within HBM and the context limit

@@ -1,0 +1,113 @@
+"""How many instances serve each trace, and at what load.
+
+The paper sizes its clusters for Mixed only, and with measured GB200 kernels its load does not saturate them.
+"""
+
+import math
+from typing import NamedTuple
+
+from cascade import catalog
+from cascade.errors import CascadeError
+from cascade.estimator import attention_pairs, step_s
+from cascade.experiment import prepare
+from cascade.figures.setup import Setup, is_stand_in
+from cascade.scenario import Scenario
+from cascade.sweeps.batch import run_or_raise
+from cascade.sweeps.cache import RunCache
+from cascade.sweeps.keys import Keys
+
+_REFERENCE_MODEL = "llama3-70b"  # whose cluster a model that is not in the paper is scaled from
+_CLOSE_ENOUGH = 0.01
+_LOAD_DIGITS = 3
+_FARTHEST_LOAD = 4096
+
+
+class Load(NamedTuple):
+    factor: float
+    fcfs_violation_rate: float
+
+
+def clusters(setup: Setup) -> dict[tuple[str, str], Scenario]:
+    """A scenario for each model and trace, at the operating point."""
+    factors = loads(setup)
+    return {
+        (model, trace): _sized(setup, model, trace).replace(load=factors[model, _yardstick(trace)].factor)
+        for model in setup.models
+        for trace in setup.traces
+    }
+
+
+def loads(setup: Setup) -> dict[tuple[str, str], Load]:
+    """By model, and the trace that it was found on. The searches advance together, to keep the cores busy."""
+    pairs = dict.fromkeys((model, _yardstick(trace)) for model in setup.models for trace in setup.traces)
+    bases = {pair: _sized(setup, *pair).replace(policy="fcfs") for pair in pairs}
+    rates: dict[tuple[str, str], dict[float, float]] = {pair: {} for pair in pairs}
+    trying = dict.fromkeys(pairs, 1.0)
+    while trying:
+        scenarios = [bases[pair].replace(load=load) for pair, load in trying.items()]
+        for (pair, load), outcome in zip(trying.items(), run_or_raise(scenarios, setup.scheduler), strict=True):
+            rates[pair][load] = outcome["summary"]["violation_rate"]
+        searching = trying if setup.operating_point == "matched" else {}
+        trying = {pair: guess for pair in searching if (guess := _next_load(rates[pair], *pair))}
+    return {pair: Load(*min(tried.items(), key=lambda item: _miss(item[1]))) for pair, tried in rates.items()}
+
+
+def offered_work(scenario: Scenario) -> float:
+    """The instances that the trace would keep busy at its own rate, with full steps and every prefix reused."""
+    return float(RunCache().remember(Keys().of(scenario, "offered work"), lambda: _offered_work(scenario)))
+
+
+def paper_violation_rate() -> float:
+    return float(catalog.shipped("paper")["fcfs_violation_rate"])
+
+
+def _yardstick(trace: str) -> str:
+    """The stand-ins share one load factor, found on Mixed. A file has a rate of its own, so it gets its own."""
+    return "mixed" if is_stand_in(trace) else trace
+
+
+def _sized(setup: Setup, model: str, trace: str) -> Scenario:
+    scenario, sizes = setup.scenario(model, trace), catalog.shipped("paper")["mixed_instances"]
+    if "instances" in setup.overrides:
+        return scenario
+    reference = scenario.replace(trace="mixed", model=model if model in sizes else _REFERENCE_MODEL)
+    if model not in sizes:
+        # At the paper's deployment, since the overrides were chosen to suit another model.
+        reference = Scenario(trace="mixed", model=_REFERENCE_MODEL, duration_s=scenario.duration_s)
+    share = 1.0 if reference == scenario else offered_work(scenario) / offered_work(reference)
+    return scenario.replace(instances=max(1, round(sizes[reference.model] * share)))
+
+
+def _offered_work(scenario: Scenario) -> float:
+    experiment = prepare(scenario)
+    trace, state = experiment.trace, experiment.new_policy_state()
+    if trace.duration_s == 0:
+        raise CascadeError(f"All the requests of {trace.name} arrive at once, so it has no rate to size a cluster by.")
+    inputs, outputs = trace.input_tokens.astype(float), trace.output_tokens.astype(float)
+    reused = trace.ideal_hit_rate or 0.0
+    prefill, decodes, context = (1 - reused) * inputs.sum(), outputs.sum(), outputs @ (inputs + outputs / 2)
+    pairs = (inputs @ inputs) * (1 - reused**2) * attention_pairs(0, 1)
+    # The tightest of three limits sets the number of steps: the chunk, the batch, or HBM.
+    steps = max((prefill + decodes) / state.chunk_size, decodes / state.max_batch_size, context / state.hbm_tokens)
+    mean_step_s = step_s(state, round(decodes / steps), round(context / steps), round(prefill / steps), pairs / steps)
+    return float(steps * mean_step_s / trace.duration_s)
+
+
+def _miss(rate: float) -> float:
+    return abs(rate - paper_violation_rate())
+
+
+def _next_load(rates: dict[float, float], model: str, trace: str) -> float | None:
+    """Double or halve until the paper's rate lies between two loads, then bisect. None when done."""
+    if min(map(_miss, rates.values())) <= _CLOSE_ENOUGH:
+        return None
+    light = [load for load, rate in rates.items() if rate < paper_violation_rate()]
+    heavy = [load for load in rates if load not in light]
+    guess = math.sqrt(max(light) * min(heavy)) if light and heavy else max(light) * 2 if light else min(heavy) / 2
+    if not 1 / _FARTHEST_LOAD <= guess <= _FARTHEST_LOAD:
+        raise CascadeError(
+            f"No load makes FCFS violate {paper_violation_rate():.0%} of {trace} on {model}: it violates "
+            f"{min(rates.values()):.0%} to {max(rates.values()):.0%}. Set operating_point to as-stated."
+        )
+    guess = float(f"{guess:.{_LOAD_DIGITS}g}")
+    return None if guess in rates else guess

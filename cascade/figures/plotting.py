@@ -1,0 +1,119 @@
+"""The marks and layouts that the figures share. Each expects the columns of `over_seeds`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import altair as alt
+import polars as pl
+
+from cascade.charts.style import policy_colour
+
+Chart = Any  # Altair's compound charts share no useful type
+
+_INK = "#333333"
+
+
+def along(field: str, title: str | None, *, angle: int = 0) -> alt.X:
+    """Categories in the table's order."""
+    return alt.X(f"{field}:N", title=title, sort=None, axis=alt.Axis(labelAngle=angle, labelLimit=240, ticks=False))
+
+
+def percent(title: str, **scale: Any) -> dict[str, Any]:
+    return {"title": title, "axis": alt.Axis(format="~%", tickCount=5), "scale": alt.Scale(**scale)}
+
+
+def times(title: str) -> dict[str, Any]:
+    return {"title": title, "axis": alt.Axis(labelExpr="format(datum.value, '~g') + '×'", tickCount=5)}
+
+
+def decades(title: str, values: pl.Series, *, with_zero: bool = False) -> dict[str, Any]:
+    """A logarithmic axis with a tick at each power of ten, wide enough for these values."""
+    logs = values.filter(values > 0).cast(pl.Float64).log10().to_numpy()
+    least, most = (int(logs.min() // 1), int(-(-logs.max() // 1))) if len(logs) else (0, 1)
+    least = 0 if with_zero else least
+    ticks = [0.0] * with_zero + [10.0**power for power in range(least + with_zero, max(most, least + 1) + 1)]
+    scale = alt.Scale(type="symlog" if with_zero else "log", domain=[ticks[0], ticks[-1]], nice=False, clamp=True)
+    return {"title": title, "scale": scale, "axis": alt.Axis(values=ticks, format=",~r")}
+
+
+def bars(x: alt.X, field: str, y: dict[str, Any], policies: Sequence[str]) -> Chart:
+    """A bar for each policy, with its interval."""
+    base = alt.Chart().encode(x, alt.XOffset("policy:N", sort=list(policies), scale=alt.Scale(domain=list(policies))))
+    bar = base.mark_bar().encode(alt.Y(f"{field}:Q", stack=None, **y), policy_colour(policies))
+    return bar + _interval(base.mark_rule(color=_INK), field)
+
+
+def dots(x: alt.X, field: str, y: dict[str, Any], policies: Sequence[str]) -> Chart:
+    """The same for an axis that does not start at zero, where a bar would mislead."""
+    base = alt.Chart().encode(x, alt.XOffset("policy:N", sort=list(policies)), policy_colour(policies))
+    return markers(base, policies).encode(alt.Y(f"{field}:Q", **y)) + _interval(base.mark_rule(), field)
+
+
+def lines(x: alt.X, field: str, y: dict[str, Any], policies: Sequence[str], *, marked: bool = True) -> Chart:
+    """A line for each policy, in a band for its interval."""
+    base = alt.Chart().encode(x, policy_colour(policies))
+    value = alt.Y(f"{field}:Q", stack=None, **y)
+    drawn = base.mark_line(strokeWidth=1.8).encode(value)
+    band = base.mark_area(opacity=0.2).encode(color=policy_colour(policies))
+    drawn += _interval(band, field)
+    return drawn + markers(base, policies).encode(value) if marked else drawn
+
+
+def markers(base: alt.Chart, policies: Sequence[str], size: int = 45) -> Chart:
+    """A shape for each policy too, so that those which coincide can be told apart, in grey print as well."""
+    shape = alt.Shape("policy:N", title="Policy", scale=alt.Scale(domain=list(policies)))
+    return base.mark_point(filled=True, opacity=1, size=size).encode(shape)
+
+
+def guide(field: str, label: str | None = None, *, vertical: bool = False, below: bool = False) -> Chart:
+    """A dashed line at a column's value, such as an SLO."""
+    base = alt.Chart().transform_aggregate(at=f"max({field})")
+    base = base.encode(alt.X("at:Q")) if vertical else base.encode(alt.Y("at:Q"))
+    rule = base.mark_rule(strokeDash=[4, 3], color=_INK)
+    if label is None:
+        return rule
+    place: dict[str, Any] = {"y": 8, "dx": 4} if vertical else {"x": 3, "dy": 8 if below else -7}
+    return rule + base.mark_text(text=label, align="left", fontSize=10, color=_INK, **place)
+
+
+def level(value: float) -> Chart:
+    return (
+        alt.Chart()
+        .transform_aggregate(rows="count()")
+        .mark_rule(color=_INK, strokeDash=[4, 3])
+        .encode(y=alt.datum(value))
+    )
+
+
+def panels(
+    layers: Chart, table: pl.DataFrame, across: str | None, width: int, height: int = 190, *, down: Sequence[str] = ()
+) -> Chart:
+    """Side by side for each value of a column. Whatever else differs, of `down` or else the cluster, makes the rows."""
+    differing = [name for name in down or ("model", "trace") if name != across and table[name].n_unique() > 1]
+    header = alt.Header(labelFontSize=12, labelFontWeight="bold", labelLimit=400, labelPadding=4)
+    facets: dict[str, Any] = {}
+    if across:
+        order = table[across].unique(maintain_order=True).to_list()
+        facets["column"] = alt.Column(f"{across}:N", title=None, sort=order, header=header)
+    if differing or not across:
+        table = table.with_columns(panel=pl.concat_str(differing or ["model"], separator=", "))
+        order = table["panel"].unique(maintain_order=True).to_list()
+        facets["row"] = alt.Row("panel:N", title=None, sort=order, header=header)
+    return layers.properties(width=width, height=height).facet(data=table, spacing=16, **facets)
+
+
+def finished(chart: Chart, title: str, subtitle: Sequence[str]) -> Chart:
+    heading = alt.Title(title, subtitle=list(subtitle), anchor="start", fontSize=15, subtitleColor="#555555", offset=12)
+    return (
+        chart.properties(title=heading, padding=12)
+        .configure_view(stroke=None)
+        .configure_axis(
+            gridColor="#e8e8e8", titleFontWeight="normal", titleFontSize=12, labelFontSize=11, titlePadding=8
+        )
+        .configure_legend(orient="bottom", titleOrient="left", labelFontSize=12, symbolOpacity=1, labelLimit=400)
+    )
+
+
+def _interval(marked: Chart, field: str) -> Chart:
+    known = marked.transform_filter(f"isValid(datum.{field}_low)")
+    return known.encode(alt.Y(f"{field}_low:Q"), alt.Y2(f"{field}_high:Q"))

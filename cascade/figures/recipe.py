@@ -1,0 +1,72 @@
+"""What the module of each figure provides, and the pieces from which they build their sentences and measures."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, cast
+
+import polars as pl
+
+from cascade.display import percent
+from cascade.errors import unknown_name
+from cascade.figures import recipes
+from cascade.figures.plotting import Chart
+from cascade.figures.setup import Setup
+
+QWEN, LLAMA_405B = "qwen2.5-72b-mha", "llama3-405b"
+IS_BLIND = pl.col("policy").is_in(["fcfs", "edf"])  # to a prompt's length; the paper speaks of them together
+IS_QWEN = pl.col("model") == QWEN
+
+Measures = dict[str, pl.DataFrame]  # by claim: a `value` column, and text columns that say where each is from
+
+
+class Numbers(NamedTuple):
+    table: pl.DataFrame
+    points: pl.DataFrame | None = None  # what is drawn, where that is too long to read
+
+
+class Recipe(Protocol):
+    TITLE: str
+    HAS_OPERATING_POINT: bool
+
+    def tabulate(self, setup: Setup) -> Numbers: ...
+    def draw(self, numbers: Numbers, setup: Setup) -> Chart: ...
+    def conclude(self, table: pl.DataFrame, setup: Setup) -> str: ...
+    def measure(self, table: pl.DataFrame, subject: str) -> Measures:
+        """Our values for the figure's claims, with `subject` in Cascade's place."""
+
+
+def load_recipe(name: str) -> Recipe:
+    names = [module.name for module in pkgutil.iter_modules(recipes.__path__)]
+    if name not in names:
+        raise unknown_name("figure", name, names)
+    return cast(Recipe, importlib.import_module(f"{recipes.__name__}.{name}"))
+
+
+def each(table: pl.DataFrame, value: str | pl.Expr, *conditions: pl.Expr, **equal: object) -> pl.DataFrame:
+    """One value for each of the chosen rows."""
+    return table.filter(True, *conditions, **equal).select(pl.col(pl.String), value=value)
+
+
+def overall(table: pl.DataFrame, value: pl.Expr, *conditions: pl.Expr, **equal: object) -> pl.DataFrame:
+    """One value for all of them, or none if there are none."""
+    rows = table.filter(True, *conditions, **equal)
+    return rows.select(value=value).head(len(rows))
+
+
+def leads(table: pl.DataFrame, subject: str, score: pl.Expr, *within: str) -> pl.DataFrame:
+    """The share of groups in which none of the paper's other three policies scores higher."""
+    rivals = pl.col("policy").is_in(["fcfs", "edf", "sjf", "cascade"]) & (pl.col("policy") != subject.split("-")[0])
+    is_best = score >= score.filter(rivals).max().over(within)
+    return overall(table.with_columns(is_best=is_best), pl.mean("is_best"), policy=subject)
+
+
+def span(values: pl.Series, show: Callable[[float], str] = percent) -> str:
+    known = values.drop_nulls().sort()
+    return " to ".join(dict.fromkeys([show(known[0]), show(known[-1])])) if len(known) else "undefined"
+
+
+def by_policy(table: pl.DataFrame, column: str | pl.Expr, show: Callable[[float], str] = percent) -> str:
+    """As in "50% to 70% under fcfs; 3% under cascade"."""
+    parts = table.select("policy", value=column).partition_by("policy", as_dict=True)
+    return "; ".join(f"{span(part['value'], show)} under {policy}" for (policy,), part in parts.items())

@@ -1,0 +1,103 @@
+"""Figure 7: the estimate made on arrival, against the prefill time that the request then got."""
+
+import altair as alt
+import numpy as np
+import polars as pl
+
+from cascade.charts.style import policy_colour
+from cascade.compiler import new_table
+from cascade.display import duration, index
+from cascade.errors import CascadeError
+from cascade.estimator import fill_estimates_s
+from cascade.experiment import prepare
+from cascade.figures import plotting
+from cascade.figures.plotting import Chart
+from cascade.figures.recipe import (
+    Measures,
+    Numbers,
+    span,
+)
+from cascade.figures.runs import SERIES, over_seeds, scenarios
+from cascade.figures.setup import Setup
+from cascade.records import Instance, Request
+from cascade.scenario import Scenario
+from cascade.simulation import run_with_progress
+
+TITLE = "Figure 7. Estimated against executed prefill time (the simulator agreeing with itself)"
+HAS_OPERATING_POINT = True
+
+_ESTIMATES = ("Zero load, no reuse", "Actual load, no reuse", "Actual load, reuse", "Full load, reuse", "Eq. 3, with γ")
+_DRAWN_REQUESTS = 600
+
+
+def tabulate(setup: Setup) -> Numbers:
+    error_s = pl.col("estimated_s") - pl.col("executed_s")
+    scores, samples = [], []
+    for labels, scenario in scenarios(setup):
+        pairs = _estimated_and_executed(scenario)
+        named = [pl.lit(value).alias(name) for name, value in labels.items()]
+        score = pairs.group_by("estimate", maintain_order=True).agg(
+            mean_absolute_error_s=error_s.abs().mean(),
+            correlation=pl.corr("estimated_s", "executed_s").fill_nan(None),
+            underestimate_rate=(error_s < 0).mean(),
+        )
+        scores.append(score.select(*named, pl.all()))
+        if scenario.seed == setup.seeds_for(str(scenario.trace))[0]:
+            stride = -(-len(pairs) // len(_ESTIMATES) // _DRAWN_REQUESTS)
+            samples.append(pairs.filter(pl.int_range(pl.len()).over("estimate") % stride == 0).select(*named, pl.all()))
+    figures = ("mean_absolute_error_s", "correlation", "underestimate_rate")
+    return Numbers(over_seeds(pl.concat(scores), [*SERIES, "estimate"], *figures), pl.concat(samples))
+
+
+def _estimated_and_executed(scenario: Scenario) -> pl.DataFrame:
+    experiment = prepare(scenario)
+    served = run_with_progress(experiment, shown=True).requests.filter(~pl.col("warmup"), pl.col("prefill_s") > 0)
+    if served.is_empty():
+        raise CascadeError(f"Every request of {scenario.trace} was rejected, so there is no prefill to estimate.")
+    count = len(served)
+    requests = new_table(
+        Request, count, prefill_tokens=served["input_tokens"], computed_tokens=served["planned_reuse_tokens"]
+    )
+    instances = new_table(
+        Instance, count, decodes=served["arrival_decodes"], decode_context_tokens=served["arrival_context_tokens"]
+    )
+    seconds = np.empty((count, len(_ESTIMATES)))
+    fill_estimates_s(experiment.new_policy_state(), requests, instances, seconds)
+    table = pl.DataFrame(seconds, list(_ESTIMATES), orient="row").with_columns(executed_s=served["prefill_s"])
+    return table.unpivot(index="executed_s", variable_name="estimate", value_name="estimated_s")
+
+
+def draw(numbers: Numbers, setup: Setup) -> Chart:
+    assert numbers.points is not None
+    caption = pl.format(
+        "MAE {} ms, R {}", (pl.col("mean_absolute_error_s") * 1000).round(1), pl.col("correlation").round(3)
+    )
+    keys = [*SERIES, "estimate"]
+    points = numbers.points.join(numbers.table.select(*keys, caption=caption), keys, maintain_order="left")
+    both_s = pl.concat([points["executed_s"], points["estimated_s"]])
+    executed = alt.X("executed_s:Q", **plotting.decades("Executed prefill (s)", both_s))
+    estimated = alt.Y("estimated_s:Q", **plotting.decades("Estimated on arrival (s)", both_s))
+    cloud = alt.Chart().mark_circle(size=12, opacity=0.35).encode(executed, estimated, policy_colour(setup.policies))
+    equal = alt.Chart().mark_line(color="#333333", strokeWidth=1).encode(x="executed_s:Q", y="executed_s:Q")
+    score = (
+        alt.Chart()
+        .mark_text(x=6, y=10, align="left")
+        .encode(text="caption:N")
+        .transform_aggregate(rows="count()", groupby=["caption"])
+    )
+    return plotting.panels(cloud + equal + score, points, "estimate", 165, 165, down=SERIES)
+
+
+def conclude(table: pl.DataFrame, setup: Setup) -> str:
+    actual, guarded = table.filter(estimate=_ESTIMATES[2]), table.filter(estimate=_ESTIMATES[-1])
+    return (
+        f"At the actual load and with reuse, the mean error is {span(actual['mean_absolute_error_s'], duration)} "
+        f"and R is {span(actual['correlation'], index)}; {span(actual['underestimate_rate'])} of prefills take "
+        f"longer than estimated. Eq. 3 leaves {span(guarded['underestimate_rate'])} underestimated, for a mean error "
+        f"of {span(guarded['mean_absolute_error_s'], duration)}. The estimator and the engine share one table of "
+        "step times, so this is the simulator agreeing with itself, and says nothing of real GPUs."
+    )
+
+
+def measure(table: pl.DataFrame, subject: str) -> Measures:
+    return {}  # the paper's text gives no number for it

@@ -1,0 +1,132 @@
+"""Tables I to III: the paper's deployments, traces and SLOs, beside ours."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import altair as alt
+import numpy as np
+import polars as pl
+
+from cascade import catalog
+from cascade.display import ratio
+from cascade.experiment import derived_targets, prepare
+from cascade.figures import plotting
+from cascade.figures.plotting import Chart
+from cascade.figures.recipe import (
+    Measures,
+    Numbers,
+    each,
+    span,
+)
+from cascade.figures.setup import Setup
+from cascade.profiles.models import load_model
+from cascade.traces.loading import load_trace
+
+TITLE = "Tables I to III. Ours beside the paper's"
+HAS_OPERATING_POINT = False
+
+_DEPLOYMENTS, _TRACES, _SLOS = "I. Deployments", "II. Traces", "III. SLOs"
+_RANKS = (50, 95, 99)
+
+Entry = tuple[str, str, str, Any, Any]  # the table, its row, the quantity, the paper's value, ours
+
+
+def tabulate(setup: Setup) -> Numbers:
+    def shown(value: object) -> str | None:
+        return f"{value:.4g}" if isinstance(value, float) else None if value is None else str(value)
+
+    rows = [
+        (table, row, quantity, shown(paper), shown(ours), ours / paper if isinstance(paper, int | float) else None)
+        for table, row, quantity, paper, ours in (*_deployments(setup), *_traces(setup), *_slos(setup))
+    ]
+    schema = dict.fromkeys(("table", "row", "quantity", "paper", "ours"), pl.String)
+    return Numbers(pl.DataFrame(rows, {**schema, "ours_to_paper_ratio": pl.Float64}, orient="row"))
+
+
+def _deployments(setup: Setup) -> Iterator[Entry]:
+    for model in setup.models:
+        experiment, shape = prepare(setup.scenario(model, setup.traces[0])), load_model(model)
+        scenario, deployment = experiment.scenario, experiment.deployment
+        ours = {
+            "weights": deployment.weights,
+            **{name: getattr(scenario, name) for name in ("kv_dtype", "hardware", "tensor_parallel")},
+            "attention": "MHA" if shape.kv_heads == shape.heads else "GQA",
+            "KV bytes a token": round(deployment.kv_bytes_per_token),
+            "KV tokens in HBM": deployment.hbm_blocks * scenario.block_size,
+        }
+        reported = catalog.shipped("paper")["deployments"].get(model, {})
+        yield from ((_DEPLOYMENTS, setup.model_label(model), name, reported.get(name), ours[name]) for name in ours)
+
+
+def _traces(setup: Setup) -> Iterator[Entry]:
+    """Whole traces, even in a quick run."""
+    paper = catalog.shipped("paper")
+    for name in setup.traces:
+        trace = load_trace(name, block_size=setup.overrides.get("trace_block_size"), seed=setup.seeds_for(name)[0])
+        label, reported = setup.trace_label(name), {**paper["classes"], **paper["mixtures"]}.get(name, {})
+        yield _TRACES, label, "requests", reported.get("requests"), len(trace)
+        if trace.duration_s:
+            qps = reported["requests"] / paper["duration_s"] if reported else None
+            yield _TRACES, label, "QPS", qps, len(trace) / trace.duration_s
+        for side, tokens in (("input", trace.input_tokens), ("output", trace.output_tokens)):
+            for rank, theirs in zip(_RANKS, reported.get(side, [None] * len(_RANKS)), strict=True):
+                yield _TRACES, label, f"{side} p{rank}", theirs, round(np.percentile(tokens, rank))
+
+
+def _slos(setup: Setup) -> Iterator[Entry]:
+    """What section V-A's rule gives on our profile, for each class as the first trace that has it has it."""
+    prompts: dict[str, Any] = {}
+    for name in setup.traces:
+        trace = load_trace(name, block_size=setup.overrides.get("trace_block_size"), seed=setup.seeds_for(name)[0])
+        for position, class_name in enumerate(trace.class_names):
+            prompts.setdefault(class_name, trace.input_tokens[trace.class_index == position])
+    for model in setup.models:
+        state = prepare(setup.scenario(model, setup.traces[0])).new_policy_state()
+        label, reported = setup.model_label(model), catalog.shipped("paper")["slos"].get(model, {"ttft_s": {}})
+        derived = {name: derived_targets(tokens, state) for name, tokens in prompts.items()}
+        for name, targets in derived.items():
+            yield _SLOS, label, f"TTFT (s), {name}", reported["ttft_s"].get(name), targets.ttft_s
+        yield _SLOS, label, "TPOT (s)", reported.get("tpot_s"), max(targets.tpot_s for targets in derived.values())
+
+
+def draw(numbers: Numbers, setup: Setup) -> Chart:
+    def grid(name: str) -> Chart:
+        rows = numbers.table.filter(table=name).with_columns(against=pl.format("paper {}", "paper").fill_null(""))
+        base = alt.Chart(rows, title=alt.Title(f"Table {name}", anchor="start", fontSize=13)).encode(
+            plotting.along("quantity", None).axis(orient="top", labelAngle=0, ticks=False, domain=False),
+            alt.Y("row:N", title=None, sort=None, axis=alt.Axis(ticks=False, domain=False, labelPadding=6)),
+        )
+        scale = alt.Scale(
+            type="log", domain=[0.25, 1, 4], range=["#7fb8d8", "#f7f7f7", "#eaae7f"], clamp=True, interpolate="rgb"
+        )
+        legend = alt.Legend(values=[0.25, 0.5, 1, 2, 4], format="~g")
+        shade = alt.Color("ours_to_paper_ratio:Q", title="Ours ÷ the paper's", scale=scale, legend=legend)
+        cells = base.mark_rect(stroke="white").encode(shade)
+        ours = base.mark_text(dy=-6, fontWeight="bold").encode(text="ours:N")
+        theirs = base.mark_text(dy=7, fontSize=10, color="#444444").encode(text="against:N")
+        return (cells + ours + theirs).properties(width=760, height=alt.Step(32))
+
+    return alt.vconcat(*map(grid, (_DEPLOYMENTS, _TRACES, _SLOS)))
+
+
+def conclude(table: pl.DataFrame, setup: Setup) -> str:
+    compared = table.drop_nulls("ours_to_paper_ratio")
+    parts = {
+        "Our traces' figures": compared.filter(table=_TRACES),
+        "The SLOs that our profile would derive": compared.filter(table=_SLOS),
+    }
+    sentences = [
+        f"{name} are {span(rows['ours_to_paper_ratio'], ratio)} the paper's."
+        for name, rows in parts.items()
+        if len(rows)
+    ]
+    return " ".join(sentences) or "The paper has none of these models and traces."
+
+
+def measure(table: pl.DataFrame, subject: str) -> Measures:
+    rows = table.drop("paper", "ours")
+    is_length = pl.col("quantity").str.contains("put p")
+    return {
+        "heavy-mixture-lengths": each(rows, "ours_to_paper_ratio", is_length, pl.col("row").str.ends_with("-heavy")),
+        "slos-follow-the-rule": each(rows, "ours_to_paper_ratio", pl.col("table") == _SLOS),
+    }

@@ -1,0 +1,79 @@
+"""The runs behind a figure, and their means over seeds."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from cascade.figures.operating_point import clusters
+from cascade.figures.setup import Setup
+from cascade.scenario import Scenario
+from cascade.sweeps.batch import run_or_raise
+from cascade.sweeps.grid import flat_summary
+from cascade.sweeps.jobs import Outcome
+
+CLUSTER = ("model", "trace")
+SERIES = (*CLUSTER, "policy")
+
+Labels = dict[str, Any]
+Variants = Callable[[Scenario], Iterable[tuple[Labels, Scenario]]]
+
+
+class Run(NamedTuple):
+    labels: Labels  # model, trace, policy, seed, and whatever else the figure varies
+    outcome: Outcome
+
+
+def scenarios(setup: Setup, variants: Variants = lambda scenario: [({}, scenario)]) -> list[tuple[Labels, Scenario]]:
+    return [
+        (
+            {"model": setup.model_label(model), "trace": setup.trace_label(trace), **labels, **choice},
+            variant.replace(**choice),
+        )
+        for (model, trace), cluster in clusters(setup).items()
+        for labels, variant in variants(cluster)
+        for choice in ({"policy": policy, "seed": seed} for policy in setup.policies for seed in setup.seeds_for(trace))
+    ]
+
+
+def runs(setup: Setup, *variants: Variants) -> list[Run]:
+    labels, planned = zip(*scenarios(setup, *variants), strict=True)
+    return list(map(Run, labels, run_or_raise(planned, setup.scheduler)))
+
+
+def summaries(finished: Sequence[Run]) -> pl.DataFrame:
+    rows = [{**flat_summary(run.outcome["summary"]), **run.labels} for run in finished]
+    return pl.DataFrame(rows, infer_schema_length=None)
+
+
+def with_goodput_ratio(table: pl.DataFrame, is_reference: pl.Expr) -> pl.DataFrame:
+    """Against the reference run of the same cluster and seed. Null where that had no goodput."""
+    goodput = pl.col("goodput_tokens_per_s")
+    reference = goodput.filter(is_reference).first().over(*CLUSTER, "seed")
+    return table.with_columns(goodput_ratio=pl.when(reference > 0).then(goodput / reference))
+
+
+def over_seeds(table: pl.DataFrame, by: Sequence[str], *columns: str, logarithmic: bool = False) -> pl.DataFrame:
+    """Each column's mean and, as `_low` and `_high`, its 95% interval by Student's t. One seed gives no interval.
+
+    For quantities that span decades, `logarithmic` takes both on the logarithms.
+    """
+    quantiles = {count: t_quantile(count - 1) for count in range(2, table["seed"].n_unique() + 1)}
+    figures = {}
+    for name in columns:
+        values = pl.col(name).cast(pl.Float64).log() if logarithmic else pl.col(name).cast(pl.Float64)
+        quantile = values.count().replace_strict(quantiles, default=None, return_dtype=pl.Float64)
+        mean, margin = values.mean(), quantile * values.std() / values.count().sqrt()
+        is_fraction = name.endswith(("_rate", "_share", "jain_index", "_by_class", "correlation"))
+        least = None if name.endswith(("budget_s", "correlation")) else 0
+        for suffix, figure in (("", mean), ("_low", mean - margin), ("_high", mean + margin)):
+            figures[name + suffix] = figure.exp() if logarithmic else figure.clip(least, 1 if is_fraction else None)
+    return table.group_by(by, maintain_order=True).agg(**figures)
+
+
+def t_quantile(degrees: int) -> float:
+    """The t within which 95% of Student's distribution lies. For t = √n tan θ, its density is cosⁿ⁻¹ θ."""
+    angles = np.linspace(0, np.pi / 2, 20_001)
+    mass = np.concatenate([[0], np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (degrees - 1))])
+    return float(np.sqrt(degrees) * np.tan(np.interp(0.95, mass / mass[-1], angles)))

@@ -1,0 +1,90 @@
+"""What a figure rests on, in words."""
+
+import polars as pl
+
+from cascade import display
+from cascade.errors import printable
+from cascade.figures.operating_point import clusters, loads, paper_violation_rate
+from cascade.figures.recipe import span
+from cascade.figures.setup import Setup, is_stand_in
+from cascade.profiles.deployment import deploy
+
+
+def describe(setup: Setup, *, has_operating_point: bool) -> dict[str, str]:
+    scenario = setup.scenario(setup.models[0], setup.traces[0])
+    deployment = deploy(scenario)
+    changed = ", ".join(f"{name}={value}" for name, value in setup.overrides.items())
+    lines = {
+        "Traces": f"{_traces(setup)}.",
+        "Deployment": (
+            f"{', '.join(map(setup.model_label, setup.models))} on {scenario.hardware} at "
+            f"TP{scenario.tensor_parallel}, with {deployment.weights} weights, {scenario.kv_dtype} KV, "
+            f"chunks of {scenario.chunk_size} and batches of {scenario.max_batch_size}."
+            + (f" Overrides: {changed}." if changed else "")
+        ),
+        "Assumed figures": f"{', '.join(deployment.assumed) or 'none'}.",
+        "Operating point": "It does not bear on this page.",
+    }
+    if has_operating_point:
+        lines |= {
+            "Operating point": _operating_point(setup),
+            "Instances": _instances(setup),
+            "Runs": f"{_runs(setup)}.",
+        }
+    return {name: printable(text) for name, text in lines.items()}
+
+
+def subtitle(setup: Setup, *, has_operating_point: bool) -> list[str]:
+    """Enough for a picture to stand alone."""
+    hardware = setup.scenario(setup.models[0], setup.traces[0]).hardware
+    model = f"{setup.model_label(setup.models[0])} on " if len(setup.models) == 1 else ""
+    first = printable(f"{_traces(setup, most_named=2)}. Simulated: {model}{hardware}")
+    if not has_operating_point:
+        return [f"{first}."]
+    factors = span(pl.Series([load.factor for load in loads(setup).values()]), "{:g}×".format)
+    return [f"{first}, at the {setup.operating_point} operating point (load {factors}).", f"{_runs(setup)}."]
+
+
+def _traces(setup: Setup, most_named: int = 100) -> str:
+    parts = []
+    for kind, wanted in ((display.STAND_IN, True), ("trace file", False)):
+        if names := [setup.trace_label(trace) for trace in setup.traces if is_stand_in(trace) == wanted]:
+            listed = ", ".join(names) if len(names) <= most_named else f"{len(names)} traces"
+            parts.append(f"{listed} ({kind}{'s' if len(names) > 1 else ''})")
+    return "; ".join(parts)
+
+
+def _operating_point(setup: Setup) -> str:
+    found = "; ".join(
+        f"{setup.model_label(model)} {load.factor:g}× "
+        f"({display.percent(load.fcfs_violation_rate)} of {setup.trace_label(trace)})"
+        for (model, trace), load in loads(setup).items()
+    )
+    if setup.operating_point == "as-stated":
+        return f"as-stated: every trace at its own rate. The load, and what FCFS violates: {found}."
+    return (
+        f"matched: the load at which FCFS violates about {paper_violation_rate():.0%}, as in the paper: {found}. "
+        "A goodput ratio at this point is largely set by that choice."
+    )
+
+
+def _instances(setup: Setup) -> str:
+    sized = clusters(setup)
+    sizes = "; ".join(
+        f"{setup.model_label(model)} {', '.join(str(sized[model, trace].instances) for trace in setup.traces)}"
+        for model in setup.models
+    )
+    return f"{sizes}{', in the order of the traces' if len(setup.traces) > 1 else ''}."
+
+
+def _runs(setup: Setup) -> str:
+    duration_s = setup.scenario(setup.models[0], setup.traces[0]).duration_s
+    window = (
+        "Whole traces"
+        if duration_s is None
+        else f"{'Quick: the' if setup.quick else 'The'} first {duration_s:,g} s of each trace"
+    )
+    seeds = max(map(setup.seeds_for, setup.traces), key=len)
+    if len(seeds) == 1:
+        return f"{window}; one run a point, so no intervals"
+    return f"{window}; means of {len(seeds)} seeds, with 95% intervals"

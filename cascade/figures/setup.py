@@ -1,0 +1,126 @@
+"""A figure's parameters, checked."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
+
+from cascade import catalog, storage
+from cascade.errors import CascadeError, printable, unknown_name
+from cascade.scenario import LOAD_FIELDS, Scenario
+
+OperatingPoint = Literal["matched", "as-stated"]
+OPERATING_POINTS: tuple[OperatingPoint, ...] = get_args(OperatingPoint)
+
+QUICK_DURATION_S = 1200
+_FULL_SEEDS = 3
+_SET_ELSEWHERE = {
+    "model": "models",
+    "trace": "traces",
+    "policy": "policies",
+    "seed": "seeds",
+    **dict.fromkeys(LOAD_FIELDS, "operating_point"),
+}
+
+
+class Setup(BaseModel):
+    """A list may also be given as one name, or as names with commas between them, as from a command line."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    models: tuple[str, ...] = tuple(catalog.shipped("paper")["mixed_instances"])
+    traces: tuple[str, ...] = ("mixed",)
+    policies: tuple[str, ...] = catalog.PAPER_POLICIES
+    operating_point: OperatingPoint = "matched"
+    seeds: tuple[int, ...] | None = None
+    quick: bool = False
+    overrides: dict[str, Any] = Field(default_factory=dict)
+    scheduler: Any = None
+
+    @classmethod
+    def checked(cls, parameters: dict[str, Any]) -> Self:
+        for name in parameters.keys() - cls.model_fields.keys():
+            raise unknown_name("parameter", name, cls.model_fields)
+        try:
+            return cls(**parameters)
+        except ValidationError as error:
+            raise CascadeError(storage.describe_invalid(error)) from None
+
+    @property
+    def baseline(self) -> str:
+        """The policy whose goodput counts as 1."""
+        return self.policies[0]
+
+    @property
+    def subject(self) -> str:
+        """The policy that a conclusion is about."""
+        return "cascade" if "cascade" in self.policies else self.policies[-1]
+
+    @property
+    def has_stand_ins(self) -> bool:
+        return any(map(is_stand_in, self.traces))
+
+    def seeds_for(self, trace: str) -> tuple[int, ...]:
+        seeds = self.seeds or tuple(range(1 if self.quick else _FULL_SEEDS))
+        return seeds if is_stand_in(trace) else seeds[:1]  # a seed changes nothing in a file
+
+    def scenario(self, model: str, trace: str) -> Scenario:
+        """Before the operating point gives it a size and a load."""
+        window = {"duration_s": QUICK_DURATION_S} if self.quick else {}
+        return Scenario(**{**window, **self.overrides}, model=model, trace=trace)
+
+    def model_label(self, model: str) -> str:
+        return _label(model, self.models)
+
+    def trace_label(self, trace: str) -> str:
+        return _label(trace, self.traces)
+
+    @field_validator("models", "traces", "policies", "seeds", mode="before")
+    @classmethod
+    def _as_a_list(cls, value: Any, info: ValidationInfo) -> Any:
+        if info.field_name == "seeds" and (value is None or str(value).strip().isdecimal()):
+            if value is not None and int(value) == 0:
+                raise ValueError("seeds is a count of at least 1, or a list. For seed 0 alone, write [0].")
+            return value and range(int(value))
+        if isinstance(value, str):
+            value = [value] if os.path.exists(value) else [part.strip() for part in value.split(",")]  # noqa: PTH110
+        elif isinstance(value, os.PathLike):
+            value = [value]
+        if not isinstance(value, Sequence) or not value:
+            raise ValueError(f"{info.field_name}: should be a list of one or more, not {value!r:.80}.")
+        return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
+
+    @field_validator("models", "traces", "policies", "seeds")
+    @classmethod
+    def _without_repeats(cls, values: tuple[Any, ...] | None) -> tuple[Any, ...] | None:
+        return values and tuple(dict.fromkeys(values))
+
+    @field_validator("operating_point", mode="before")
+    @classmethod
+    def _known_point(cls, value: object) -> object:
+        if value not in OPERATING_POINTS:
+            raise unknown_name("operating point", value, OPERATING_POINTS)
+        return value
+
+    @model_validator(mode="after")
+    def _makes_valid_scenarios(self) -> Self:
+        for name in self.overrides.keys() & _SET_ELSEWHERE:
+            raise ValueError(f"overrides cannot set {name}. Use the parameter {_SET_ELSEWHERE[name]}.")
+        base = self.scenario(self.models[0], self.traces[0])
+        lists = {"model": self.models, "trace": self.traces, "policy": self.policies, "seed": self.seeds or ()}
+        for field, values in lists.items():
+            for value in values:
+                base.replace(**{field: value})
+        return self
+
+
+def is_stand_in(trace: str) -> bool:
+    return trace in catalog.trace_names()
+
+
+def _label(name: str, among: Sequence[str]) -> str:
+    """A file's own name, unless another has it too."""
+    short = Path(name).name
+    return printable(short if sum(Path(other).name == short for other in among) == 1 else name)

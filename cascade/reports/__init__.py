@@ -1,0 +1,1 @@
+"""Notebooks to reports: a page for each, and an index with the scorecard."""

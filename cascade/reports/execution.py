@@ -1,0 +1,65 @@
+"""Running one notebook under papermill, on this same Python."""
+
+import logging
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import papermill
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
+from nbclient.exceptions import DeadKernelError
+
+from cascade.reports.plan import Task
+
+
+def execute(task: Task, save_to: Path) -> tuple[Any, str | None]:
+    """The executed notebook, as far as it got, and what stopped it if anything did."""
+    logging.getLogger("papermill").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as scratch:
+        executed, problem = Path(scratch, "executed.ipynb"), None
+        try:
+            papermill.execute_notebook(
+                task.notebook,
+                executed,
+                parameters={**task.parameters, "save_to": str(save_to)},
+                kernel_name="python3",
+                kernel_manager_class=_kernel_manager(Path(scratch)),
+                progress_bar=False,
+                request_save_on_cell_execute=False,
+                stderr_file=sys.stderr,
+                shutdown_kernel="immediate",
+            )
+        except papermill.PapermillExecutionError as error:
+            problem = error.evalue if error.ename == "CascadeError" else f"{error.ename}: {error.evalue}"
+        except DeadKernelError:
+            problem = "Its kernel died, perhaps for lack of memory."
+        notebook = nbformat.read(executed, as_version=4)  # type: ignore[no-untyped-call]
+    if problem is None and any(cell.metadata.papermill.status != "completed" for cell in notebook.cells):
+        raise KeyboardInterrupt  # papermill swallows it
+    return _for_readers(notebook), problem
+
+
+def _kernel_manager(scratch: Path) -> type[AsyncKernelManager]:
+    class OwnKernel(AsyncKernelManager):
+        """Ignores installed kernels, which may belong to another environment, and on POSIX opens no port."""
+
+        def __init__(self, **settings: Any) -> None:
+            sockets = {"transport": "ipc", "ip": str(scratch / "kernel")} if os.name == "posix" else {}
+            super().__init__(**settings, **sockets, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+
+    return OwnKernel
+
+
+def _for_readers(notebook: Any) -> Any:
+    """Progress bars and scratch folders mean nothing to a reader."""
+    notebook.metadata.pop("papermill", None)
+    for cell in notebook.cells:
+        if "injected-parameters" in cell.metadata.get("tags", ()):
+            cell.source = "\n".join(line for line in cell.source.splitlines() if not line.startswith("save_to"))
+        if cell.cell_type == "code":
+            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+    return notebook

@@ -1,0 +1,1 @@
+"""Many runs at once: on every core or on Dask, each kept in a cache."""

@@ -1,0 +1,61 @@
+"""A run's key in the cache: its scenario, the content of its files, and the code that simulates it."""
+
+import hashlib
+import json
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from cascade import catalog, locations, storage
+from cascade.profiles.models import config_path
+from cascade.scenario import Scenario, scenario_fields
+from cascade.scheduler.policies import snapshot_of
+from cascade.traces.trace import Trace
+
+# These only ask for runs or show them. Any other file, new ones too, counts as able to change a run.
+_BYSTANDERS = {"charts", "cli", "display.py", "figures", "notebooks", "reports", "studies", "claims.yaml"}
+
+
+@cache
+def code_version(package: Path = locations.PACKAGE, data: Path = locations.DATA) -> str:
+    digest = hashlib.sha256(np.__version__.encode())  # its random streams make the stand-ins
+    for root, patterns in ((package, ["*.py"]), (data, ["*.yaml", "*.json"])):
+        for path in sorted(path for pattern in patterns for path in root.rglob(pattern)):
+            if path.relative_to(root).parts[0] not in _BYSTANDERS:
+                digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
+    return digest.hexdigest()[:16]
+
+
+class Keys:
+    """Makes the keys of one batch, reading each of its files once."""
+
+    def __init__(self) -> None:
+        self._checksums: dict[storage.PathLike, str] = {}
+
+    def of(self, scenario: Scenario, purpose: str = "run") -> str:
+        fields, snapshot = scenario_fields(scenario), snapshot_of(scenario.policy)
+        trace = self.trace_checksum(scenario)
+        if trace is not None:
+            del fields["seed"]  # it drives only synthesis
+        parts = {
+            "purpose": purpose,
+            "code": code_version(),
+            "scenario": fields,
+            "trace": trace,
+            "model": scenario.model in catalog.model_names() or self._checksum(config_path(scenario.model)),
+            "hardware": scenario.hardware in catalog.hardware_names() or self._checksum(scenario.hardware),
+            "policy": snapshot and snapshot.fingerprint,
+        }
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+    def trace_checksum(self, scenario: Scenario) -> str | None:
+        """None for a stand-in's name: the seed and the code settle its content."""
+        if isinstance(scenario.trace, Trace):
+            return scenario.trace.checksum
+        return None if scenario.trace in catalog.trace_names() else self._checksum(scenario.trace)
+
+    def _checksum(self, path: storage.PathLike) -> str:
+        if path not in self._checksums:
+            self._checksums[path] = hashlib.sha256(storage.read_bytes(path)).hexdigest()
+        return self._checksums[path]
