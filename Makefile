@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 
-.PHONY: run test lint test-packaging benchmarks profiles notebooks
+.PHONY: run test lint test-packaging figures benchmarks profiles notebooks
 
 run: .venv/base
 	$(BIN)/cascade run
 
 test: .venv/development
 	$(BIN)/pytest
+
+figures: .venv/base
+	$(BIN)/cascade figures
 
 lint: .venv/development
 	$(BIN)/ruff check .
@@ -23,6 +26,7 @@ benchmarks: .venv/base
 	$(BIN)/python benchmarks/full_trace.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/responsiveness.py
+	$(BIN)/python benchmarks/figures.py
 
 profiles: .venv/development
 	$(BIN)/python -m cascade.profiles.aiconfigurator
@@ -30,7 +34,7 @@ profiles: .venv/development
 # Run the notebooks again, and save the outputs that `make test` compares with.
 notebooks: .venv/development
 	TQDM_DISABLE=1 PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --execute --inplace \
-		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
+		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb notebooks/figures/*.ipynb
 
 .venv/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Cascade needs Python 3.11 or later: make PYTHON=python3.11")'

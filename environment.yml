@@ -6,9 +6,16 @@ channels:
 dependencies:
   - python>=3.11,<3.14
   - altair>=6.0
+  - cloudpickle>=3.0
+  - distributed>=2025.1
+  - ipykernel>=6.29
+  - jinja2>=3.1
   - jupyterlab>=4.4
+  - nbconvert>=7.16
   - numba>=0.65
   - numpy>=2.2
+  - papermill>=2.6
+  - pillow>=10.0
   - platformdirs>=4.2
   - polars>=1.44
   - pydantic>=2.10

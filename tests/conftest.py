@@ -4,6 +4,18 @@ from pathlib import Path
 import pytest
 
 import cascade
+from cascade import locations
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """No cached runs, for this process and its children. The compiled engine is kept."""
+    engine, root = locations.cache_root() / "engine", tmp_path / "cache"
+    cascade.simulate(cascade.Scenario(trace="reasoning", duration_s=5))
+    root.mkdir()
+    (root / "engine").symlink_to(engine.resolve())
+    monkeypatch.setenv("CASCADE_CACHE_DIR", str(root))
+    return root / "runs"
 
 
 @pytest.fixture

@@ -29,6 +29,13 @@ def install_and_run(requirement, folder):
     assert "Compiling the engine" in first.stderr
     assert "Compiling" not in second.stderr
 
+    figures = [folder / "venv/bin/cascade", "figures", "--quick", "-p", "overrides", "{duration_s: 400}"]
+    subprocess.run(
+        [*figures, "-p", "operating_point", "as-stated", "fig04", "fig14"], cwd=folder, env=environment, check=True
+    )
+    assert "<img" in (folder / "reports/fig14_load.html").read_text()
+    assert len(json.loads((folder / "reports/scorecard.json").read_text())) == 18
+
 
 def test_from_a_wheel_beside_the_oldest_supported_libraries(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, ROOT], check=True)

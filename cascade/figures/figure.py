@@ -48,7 +48,7 @@ class Figure:
 
     @cached_property
     def chart(self) -> plotting.Chart:
-        subtitle = setting.subtitle(self._setup, has_operating_point=self._recipe.HAS_OPERATING_POINT)
+        subtitle = setting.subtitle(self._setup, self._recipe)
         return plotting.finished(self._recipe.draw(self._numbers, self._setup), self._recipe.TITLE, subtitle)
 
     @property
@@ -91,7 +91,7 @@ class Figure:
 
     @cached_property
     def _setting(self) -> dict[str, str]:
-        return setting.describe(self._setup, has_operating_point=self._recipe.HAS_OPERATING_POINT)
+        return setting.describe(self._setup, self._recipe)
 
     @cached_property
     def _entries(self) -> list[dict[str, Any]]:

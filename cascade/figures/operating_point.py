@@ -4,6 +4,7 @@ The paper sizes its clusters for Mixed only, and with measured GB200 kernels its
 """
 
 import math
+import statistics
 from typing import NamedTuple
 
 from cascade import catalog
@@ -17,8 +18,8 @@ from cascade.sweeps.cache import RunCache
 from cascade.sweeps.keys import Keys
 
 _REFERENCE_MODEL = "llama3-70b"  # whose cluster a model that is not in the paper is scaled from
-_CLOSE_ENOUGH = 0.01
-_LOAD_DIGITS = 3
+_CLOSE_ENOUGH = 0.02
+_LOAD_DIGITS = 4
 _FARTHEST_LOAD = 4096
 
 
@@ -29,12 +30,15 @@ class Load(NamedTuple):
 
 def clusters(setup: Setup) -> dict[tuple[str, str], Scenario]:
     """A scenario for each model and trace, at the operating point."""
-    factors = loads(setup)
-    return {
-        (model, trace): _sized(setup, model, trace).replace(load=factors[model, _yardstick(trace)].factor)
-        for model in setup.models
-        for trace in setup.traces
-    }
+    factors, placed = loads(setup), {}
+    for model in setup.models:
+        for trace in setup.traces:
+            scenario, load = _sized(setup, model, trace), factors[model, _yardstick(trace)].factor
+            if setup.operating_point == "matched" and _yardstick(trace) != trace:
+                # Rounding up to whole instances would otherwise leave small clusters far less busy than Mixed's.
+                load *= _headroom(setup, model, trace) / _headroom(setup, model, _yardstick(trace))
+            placed[model, trace] = scenario.replace(load=_rounded(load))
+    return placed
 
 
 def loads(setup: Setup) -> dict[tuple[str, str], Load]:
@@ -44,9 +48,11 @@ def loads(setup: Setup) -> dict[tuple[str, str], Load]:
     rates: dict[tuple[str, str], dict[float, float]] = {pair: {} for pair in pairs}
     trying = dict.fromkeys(pairs, 1.0)
     while trying:
-        scenarios = [bases[pair].replace(load=load) for pair, load in trying.items()]
-        for (pair, load), outcome in zip(trying.items(), run_or_raise(scenarios, setup.scheduler), strict=True):
-            rates[pair][load] = outcome["summary"]["violation_rate"]
+        seeds = {pair: setup.seeds_for(pair[1]) for pair in trying}
+        scenarios = [bases[pair].replace(load=trying[pair], seed=seed) for pair in trying for seed in seeds[pair]]
+        outcomes = iter(run_or_raise(scenarios, setup.scheduler))
+        for pair, load in trying.items():
+            rates[pair][load] = statistics.fmean(next(outcomes)["summary"]["violation_rate"] for _ in seeds[pair])
         searching = trying if setup.operating_point == "matched" else {}
         trying = {pair: guess for pair in searching if (guess := _next_load(rates[pair], *pair))}
     return {pair: Load(*min(tried.items(), key=lambda item: _miss(item[1]))) for pair, tried in rates.items()}
@@ -67,15 +73,27 @@ def _yardstick(trace: str) -> str:
 
 
 def _sized(setup: Setup, model: str, trace: str) -> Scenario:
+    instances = setup.overrides.get("instances") or math.ceil(_instances_needed(setup, model, trace))
+    return setup.scenario(model, trace).replace(instances=instances)
+
+
+def _headroom(setup: Setup, model: str, trace: str) -> float:
+    return _sized(setup, model, trace).instances / _instances_needed(setup, model, trace)
+
+
+def _instances_needed(setup: Setup, model: str, trace: str) -> float:
+    """For each to be offered as much work as one in the paper's cluster is on Mixed."""
     scenario, sizes = setup.scenario(model, trace), catalog.shipped("paper")["mixed_instances"]
-    if "instances" in setup.overrides:
-        return scenario
-    reference = scenario.replace(trace="mixed", model=model if model in sizes else _REFERENCE_MODEL)
-    if model not in sizes:
-        # At the paper's deployment, since the overrides were chosen to suit another model.
+    if model in sizes:
+        reference = scenario.replace(trace="mixed")
+    else:  # without the overrides, which were chosen to suit another model
         reference = Scenario(trace="mixed", model=_REFERENCE_MODEL, duration_s=scenario.duration_s)
     share = 1.0 if reference == scenario else offered_work(scenario) / offered_work(reference)
-    return scenario.replace(instances=max(1, round(sizes[reference.model] * share)))
+    return float(sizes[reference.model] * share)
+
+
+def _rounded(load: float) -> float:
+    return float(f"{load:.{_LOAD_DIGITS}g}")
 
 
 def _offered_work(scenario: Scenario) -> float:
@@ -109,5 +127,4 @@ def _next_load(rates: dict[float, float], model: str, trace: str) -> float | Non
             f"No load makes FCFS violate {paper_violation_rate():.0%} of {trace} on {model}: it violates "
             f"{min(rates.values()):.0%} to {max(rates.values()):.0%}. Set operating_point to as-stated."
         )
-    guess = float(f"{guess:.{_LOAD_DIGITS}g}")
-    return None if guess in rates else guess
+    return None if _rounded(guess) in rates else _rounded(guess)

@@ -1,9 +1,11 @@
 """The marks and layouts that the figures share. Each expects the columns of `over_seeds`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import altair as alt
+import numpy as np
 import polars as pl
 
 from cascade.charts.style import policy_colour
@@ -26,14 +28,16 @@ def times(title: str) -> dict[str, Any]:
     return {"title": title, "axis": alt.Axis(labelExpr="format(datum.value, '~g') + '×'", tickCount=5)}
 
 
-def decades(title: str, values: pl.Series, *, with_zero: bool = False) -> dict[str, Any]:
-    """A logarithmic axis with a tick at each power of ten, wide enough for these values."""
-    logs = values.filter(values > 0).cast(pl.Float64).log10().to_numpy()
-    least, most = (int(logs.min() // 1), int(-(-logs.max() // 1))) if len(logs) else (0, 1)
-    least = 0 if with_zero else least
-    ticks = [0.0] * with_zero + [10.0**power for power in range(least + with_zero, max(most, least + 1) + 1)]
-    scale = alt.Scale(type="symlog" if with_zero else "log", domain=[ticks[0], ticks[-1]], nice=False, clamp=True)
-    return {"title": title, "scale": scale, "axis": alt.Axis(values=ticks, format=",~r")}
+def decades(title: str, values: pl.Series, *, with_zero: bool = False, most_ticks: int = 7) -> dict[str, Any]:
+    """A logarithmic axis for these values, with ticks at powers of ten."""
+    logs = np.log10(values.filter(values > 0).to_numpy()) if (values > 0).any() else np.zeros(1)
+    least, most = 1 if with_zero else logs.min() - 0.15, max(logs.max(), logs.min() + 0.7) + 0.15
+    powers = range(math.ceil(least), math.floor(most) + 1)
+    stride = math.ceil(len(powers) / most_ticks) or 1
+    ticks = [0.0] * with_zero + [10.0**power for power in powers if power % stride == 0]
+    domain = [0 if with_zero else 10**least, 10**most]
+    scale = alt.Scale(type="symlog" if with_zero else "log", domain=domain, nice=False, clamp=True)
+    return {"title": title, "scale": scale, "axis": alt.Axis(values=ticks, format=",~r", labelFlush=False)}
 
 
 def bars(x: alt.X, field: str, y: dict[str, Any], policies: Sequence[str]) -> Chart:
@@ -65,14 +69,12 @@ def markers(base: alt.Chart, policies: Sequence[str], size: int = 45) -> Chart:
     return base.mark_point(filled=True, opacity=1, size=size).encode(shape)
 
 
-def guide(field: str, label: str | None = None, *, vertical: bool = False, below: bool = False) -> Chart:
+def guide(field: str, label: str, *, vertical: bool = False) -> Chart:
     """A dashed line at a column's value, such as an SLO."""
-    base = alt.Chart().transform_aggregate(at=f"max({field})")
-    base = base.encode(alt.X("at:Q")) if vertical else base.encode(alt.Y("at:Q"))
+    base = alt.Chart().transform_aggregate(rows="count()", groupby=[field])
+    base = base.encode(alt.X(f"{field}:Q")) if vertical else base.encode(alt.Y(f"{field}:Q"))
     rule = base.mark_rule(strokeDash=[4, 3], color=_INK)
-    if label is None:
-        return rule
-    place: dict[str, Any] = {"y": 8, "dx": 4} if vertical else {"x": 3, "dy": 8 if below else -7}
+    place: dict[str, Any] = {"y": 8, "dx": 4} if vertical else {"x": 3, "dy": -7}
     return rule + base.mark_text(text=label, align="left", fontSize=10, color=_INK, **place)
 
 
@@ -95,11 +97,12 @@ def panels(
     if across:
         order = table[across].unique(maintain_order=True).to_list()
         facets["column"] = alt.Column(f"{across}:N", title=None, sort=order, header=header)
-    if differing or not across:
-        table = table.with_columns(panel=pl.concat_str(differing or ["model"], separator=", "))
+    if differing:
+        table = table.with_columns(panel=pl.concat_str(differing, separator=", "))
         order = table["panel"].unique(maintain_order=True).to_list()
         facets["row"] = alt.Row("panel:N", title=None, sort=order, header=header)
-    return layers.properties(width=width, height=height).facet(data=table, spacing=16, **facets)
+    sized = layers.properties(width=width, height=height)
+    return sized.facet(data=table, spacing=16, **facets) if facets else alt.vconcat(sized, data=table)
 
 
 def finished(chart: Chart, title: str, subtitle: Sequence[str]) -> Chart:

@@ -5,12 +5,12 @@ import polars as pl
 from cascade import display
 from cascade.errors import printable
 from cascade.figures.operating_point import clusters, loads, paper_violation_rate
-from cascade.figures.recipe import span
+from cascade.figures.recipe import Recipe, span
 from cascade.figures.setup import Setup, is_stand_in
 from cascade.profiles.deployment import deploy
 
 
-def describe(setup: Setup, *, has_operating_point: bool) -> dict[str, str]:
+def describe(setup: Setup, recipe: Recipe) -> dict[str, str]:
     scenario = setup.scenario(setup.models[0], setup.traces[0])
     deployment = deploy(scenario)
     changed = ", ".join(f"{name}={value}" for name, value in setup.overrides.items())
@@ -25,24 +25,25 @@ def describe(setup: Setup, *, has_operating_point: bool) -> dict[str, str]:
         "Assumed figures": f"{', '.join(deployment.assumed) or 'none'}.",
         "Operating point": "It does not bear on this page.",
     }
-    if has_operating_point:
+    if recipe.HAS_OPERATING_POINT:
         lines |= {
             "Operating point": _operating_point(setup),
-            "Instances": _instances(setup),
+            "Instances and loads": _instances(setup),
             "Runs": f"{_runs(setup)}.",
         }
     return {name: printable(text) for name, text in lines.items()}
 
 
-def subtitle(setup: Setup, *, has_operating_point: bool) -> list[str]:
+def subtitle(setup: Setup, recipe: Recipe) -> list[str]:
     """Enough for a picture to stand alone."""
     hardware = setup.scenario(setup.models[0], setup.traces[0]).hardware
     model = f"{setup.model_label(setup.models[0])} on " if len(setup.models) == 1 else ""
-    first = printable(f"{_traces(setup, most_named=2)}. Simulated: {model}{hardware}")
-    if not has_operating_point:
+    traces = getattr(recipe, "USE_OF_TRACES", "") + _traces(setup, most_named=2)
+    first = printable(f"{traces}. Simulated: {model}{hardware}")
+    if not recipe.HAS_OPERATING_POINT:
         return [f"{first}."]
-    factors = span(pl.Series([load.factor for load in loads(setup).values()]), "{:g}×".format)
-    return [f"{first}, at the {setup.operating_point} operating point (load {factors}).", f"{_runs(setup)}."]
+    factors = span(pl.Series([load.factor for load in loads(setup).values()]), "{:.3g}×".format)
+    return [f"{first}, at the {setup.operating_point} operating point (load factor {factors}).", f"{_runs(setup)}."]
 
 
 def _traces(setup: Setup, most_named: int = 100) -> str:
@@ -69,12 +70,15 @@ def _operating_point(setup: Setup) -> str:
 
 
 def _instances(setup: Setup) -> str:
-    sized = clusters(setup)
-    sizes = "; ".join(
-        f"{setup.model_label(model)} {', '.join(str(sized[model, trace].instances) for trace in setup.traces)}"
-        for model in setup.models
-    )
-    return f"{sizes}{', in the order of the traces' if len(setup.traces) > 1 else ''}."
+    placed = clusters(setup)
+
+    def sizes(model: str) -> str:
+        return ", ".join(
+            f"{placed[model, trace].instances} at {placed[model, trace].load:g}×" for trace in setup.traces
+        )
+
+    listed = "; ".join(f"{setup.model_label(model)}: {sizes(model)}" for model in setup.models)
+    return f"{listed}{' (in the order of the traces)' if len(setup.traces) > 1 else ''}."
 
 
 def _runs(setup: Setup) -> str:

@@ -18,7 +18,7 @@ from cascade.reports.plan import Task
 
 def execute(task: Task, save_to: Path) -> tuple[Any, str | None]:
     """The executed notebook, as far as it got, and what stopped it if anything did."""
-    logging.getLogger("papermill").setLevel(logging.ERROR)
+    logging.getLogger("papermill").setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory() as scratch:
         executed, problem = Path(scratch, "executed.ipynb"), None
         try:
@@ -29,7 +29,6 @@ def execute(task: Task, save_to: Path) -> tuple[Any, str | None]:
                 kernel_name="python3",
                 kernel_manager_class=_kernel_manager(Path(scratch)),
                 progress_bar=False,
-                request_save_on_cell_execute=False,
                 stderr_file=sys.stderr,
                 shutdown_kernel="immediate",
             )

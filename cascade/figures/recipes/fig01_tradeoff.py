@@ -26,7 +26,7 @@ def tabulate(setup: Setup) -> Numbers:
 
 def draw(numbers: Numbers, setup: Setup) -> Chart:
     fairness = alt.X("jain_index:Q", title="Jain's index over length bins", scale=alt.Scale(zero=False, padding=12))
-    goodput = alt.Y("goodput_ratio:Q", **plotting.times(f"Goodput ÷ {setup.baseline}'s"))
+    goodput = alt.Y("goodput_ratio:Q", **plotting.times(f"Goodput ÷ {setup.baseline}"))
     base = alt.Chart().encode(fairness.axis(tickCount=5), goodput, policy_colour(setup.policies))
     whiskers = base.transform_filter("isValid(datum.jain_index_low)").mark_rule()
     layers = alt.layer(

@@ -24,6 +24,7 @@ from cascade.traces.trace import DEFAULT_CLASS, Trace
 
 TITLE = "Figure 4. First token of a 64k prompt, by where its prefix is"
 HAS_OPERATING_POINT = False
+USE_OF_TRACES = "One synthetic request, with an SLO of "
 
 _PROMPT_TOKENS = 65_536
 _HIT_RATES = (0.25, 0.5, 0.75)

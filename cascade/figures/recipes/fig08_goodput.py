@@ -34,7 +34,7 @@ def tabulate(setup: Setup) -> Numbers:
 def draw(numbers: Numbers, setup: Setup) -> Chart:
     traces, table = plotting.along("trace", None, angle=-35), numbers.table
     width = max(180, len(setup.traces) * (7 * len(setup.policies) + 10))
-    goodput = plotting.bars(traces, "goodput_ratio", plotting.times(f"Goodput ÷ {setup.baseline}'s"), setup.policies)
+    goodput = plotting.bars(traces, "goodput_ratio", plotting.times(f"Goodput ÷ {setup.baseline}"), setup.policies)
     violations = plotting.bars(traces, "violation_rate", plotting.percent("SLO violations"), setup.policies)
     return alt.hconcat(
         plotting.panels(goodput + plotting.level(1), table, None, width, 150, down=["model"]).resolve_scale(

@@ -59,7 +59,7 @@ def draw(numbers: Numbers, setup: Setup) -> Chart:
     assert numbers.points is not None
     used_s = pl.col("ttft_s").filter(pl.col("requests") > 0)
     points = numbers.points.filter(pl.col("ttft_s").is_between(used_s.min(), used_s.max()))
-    ttft = alt.X("ttft_s:Q", **plotting.decades("Time to first token (s)", points["ttft_s"]))
+    ttft = alt.X("ttft_s:Q", **plotting.decades("Time to first token (s)", points["ttft_s"], most_ticks=5))
     y = {"title": "Requests in the bin", "axis": alt.Axis(tickCount=5)}
     curves = plotting.lines(ttft, "requests", y, setup.policies, marked=False)
     chart = plotting.panels(curves + plotting.guide("ttft_slo_s", "SLO", vertical=True), points, "class", 215)

@@ -40,11 +40,11 @@ def draw(numbers: Numbers, setup: Setup) -> Chart:
     table = numbers.table.with_columns(size=pl.format("{} ({})", "instances", "gpus"))
     sizes = plotting.along("size", "Instances (GPUs)")
     goodput = plotting.bars(
-        sizes, "goodput_ratio", plotting.times(f"Goodput ÷ {setup.baseline}'s at full size"), setup.policies
+        sizes, "goodput_ratio", plotting.times(f"Goodput ÷ {setup.baseline} at full size"), setup.policies
     )
     violations = plotting.bars(sizes, "violation_rate", plotting.percent("SLO violations"), setup.policies)
     rows = (plotting.panels(layers, table, "model", 300) for layers in (goodput + plotting.level(1), violations))
-    return alt.vconcat(*(row.resolve_scale(x="independent") for row in rows))
+    return alt.vconcat(*(row.resolve_scale(x="independent", xOffset="independent") for row in rows))
 
 
 def conclude(table: pl.DataFrame, setup: Setup) -> str:

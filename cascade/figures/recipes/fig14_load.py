@@ -30,7 +30,7 @@ def tabulate(setup: Setup) -> Numbers:
 
 
 def draw(numbers: Numbers, setup: Setup) -> Chart:
-    axis = plotting.times(f"Goodput ÷ {setup.baseline}'s at the least load")
+    axis = plotting.times(f"Goodput ÷ {setup.baseline} at the least load")
     goodput = plotting.lines(rate_axis(), "goodput_ratio", axis, setup.policies)
     violations = plotting.lines(rate_axis(), "violation_rate", plotting.percent("SLO violations"), setup.policies)
     columns = (plotting.panels(layers, numbers.table, None, 340, 240) for layers in (goodput, violations))

@@ -33,7 +33,7 @@ Entry = tuple[str, str, str, Any, Any]  # the table, its row, the quantity, the 
 
 def tabulate(setup: Setup) -> Numbers:
     def shown(value: object) -> str | None:
-        return f"{value:.4g}" if isinstance(value, float) else None if value is None else str(value)
+        return f"{value:.3g}" if isinstance(value, float) else None if value is None else str(value)
 
     rows = [
         (table, row, quantity, shown(paper), shown(ours), ours / paper if isinstance(paper, int | float) else None)
@@ -92,8 +92,9 @@ def _slos(setup: Setup) -> Iterator[Entry]:
 def draw(numbers: Numbers, setup: Setup) -> Chart:
     def grid(name: str) -> Chart:
         rows = numbers.table.filter(table=name).with_columns(against=pl.format("paper {}", "paper").fill_null(""))
+        columns = rows["quantity"].unique(maintain_order=True).to_list()
         base = alt.Chart(rows, title=alt.Title(f"Table {name}", anchor="start", fontSize=13)).encode(
-            plotting.along("quantity", None).axis(orient="top", labelAngle=0, ticks=False, domain=False),
+            plotting.along("quantity", None).axis(orient="top", labelAngle=0, ticks=False, domain=False).sort(columns),
             alt.Y("row:N", title=None, sort=None, axis=alt.Axis(ticks=False, domain=False, labelPadding=6)),
         )
         scale = alt.Scale(
