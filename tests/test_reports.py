@@ -60,7 +60,7 @@ def test_a_figure_gets_every_file_and_the_scorecard_keeps_both_runs(reports):
     }
     flat = {entry["operating_point"]: entry for entry in entries if entry["id"] == "fcfs-in-every-bin"}
     assert flat["as-stated"]["verdict"] == "differs"
-    assert "The load is lighter" in flat["as-stated"]["why"]
+    assert "The load is lighter than the paper's" in flat["as-stated"]["why"]
     assert flat["matched"]["ours_range"][1] > 0.5
     assert all(entry["claim"] in (reports / "README.md").read_text() for entry in entries)
 

@@ -1,5 +1,6 @@
 """The paper's numeric claims, judged by one rule."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,9 +10,10 @@ import polars as pl
 from cascade import catalog, display
 from cascade.figures.operating_point import loads, paper_violation_rate
 from cascade.figures.recipe import Recipe, span
-from cascade.figures.setup import OPERATING_POINTS, Setup
+from cascade.figures.setup import OPERATING_POINTS, Setup, is_stand_in
 
 _LITERAL = "cascade-literal"
+_VERDICTS = ("holds", "partly", "differs")
 
 Entry = dict[str, Any]
 
@@ -29,7 +31,7 @@ _UNITS = {
     "ratio": _Unit(display.ratio, 1.2, 1.5, is_factor=True),
     "seconds": _Unit(display.duration, 2, 5, is_factor=True),
     "count": _Unit(display.count, 2, 5, is_factor=True),
-    "of_target": _Unit(lambda value: f"{display.ratio(value)} the SLO", 1, 1.5, is_factor=True),
+    "of_target": _Unit(lambda value: f"{display.ratio(value)} SLO", 1, 1.5, is_factor=True),
 }
 
 RULE = (
@@ -45,25 +47,36 @@ RULE = (
 
 def judge(name: str, recipe: Recipe, setup: Setup) -> list[Entry]:
     """An entry for each of the figure's claims at each operating point, but for those that the setup does not touch."""
-    claims = catalog.shipped("claims").get(name, {})
-    entries = []
-    for point in OPERATING_POINTS if claims else ():
-        at_point = setup.model_copy(update={"operating_point": point, "policies": (*catalog.PAPER_POLICIES, _LITERAL)})
+    claims, policies = catalog.shipped("claims").get(name, {}), (*catalog.PAPER_POLICIES, _LITERAL)
+    setups = {
+        point: setup.model_copy(update={"operating_point": point, "policies": policies}) for point in OPERATING_POINTS
+    }
+    ours, literal = {}, {}
+    for point, at_point in setups.items() if claims else ():
         table = recipe.tabulate(at_point).table
-        ours, literal = (recipe.measure(table, subject) for subject in ("cascade", _LITERAL))
-        for key, claim in claims.items():
-            if (values := _known(ours[key])).is_empty():
-                continue
-            entry = {"id": key, "figure": name, "operating_point": point, "claim": claim["claim"]}
-            entry |= {"paper": _describe_paper(claim), **_score(values, claim)}
-            as_printed = _known(literal[key])
-            entry["cascade_literal"] = (
-                _score(as_printed, claim) if claim.get("of_cascade") and len(as_printed) else None
+        ours[point], literal[point] = recipe.measure(table, "cascade"), recipe.measure(table, _LITERAL)
+
+    entries = []
+    for (key, claim), point in itertools.product(claims.items(), OPERATING_POINTS):
+        values, as_printed = _known(ours[point][key]), _known(literal[point][key])
+        if not values.is_empty():
+            entries.append(
+                {
+                    "id": key,
+                    "figure": name,
+                    "operating_point": point,
+                    "claim": claim["claim"],
+                    "paper": _describe_paper(claim),
+                    **_score(values, claim),
+                    "cascade_literal": _score(as_printed, claim)
+                    if claim.get("of_cascade") and len(as_printed)
+                    else None,
+                    "why": _why(claim, values, _known(ours["matched"][key]), setups[point]),
+                    "stand_in": setup.has_stand_ins,
+                    "quick": setup.quick,
+                }
             )
-            light_load = _light_load(at_point) if recipe.HAS_OPERATING_POINT and not claim.get("load_free") else None
-            entry["why"] = None if entry["verdict"] == "holds" else _why(values, claim, light_load)
-            entries.append(entry | {"stand_in": setup.has_stand_ins, "quick": setup.quick})
-    return sorted(entries, key=lambda entry: list(claims).index(entry["id"]))
+    return entries
 
 
 def verdict(values: Sequence[float], claim: Entry) -> str:
@@ -96,7 +109,8 @@ def _known(values: pl.DataFrame) -> pl.DataFrame:
 def _describe_paper(claim: Entry) -> str:
     bounds = pl.Series([bound for bound in _bounds(claim) if math.isfinite(bound)], dtype=pl.Float64)
     side = " or more" if "at_least" in claim else " or less" if "at_most" in claim else ""
-    return span(bounds, _UNITS[claim["unit"]].show) + side
+    is_everything = claim["unit"] == "rate" and claim.get("at_least") == 1
+    return "all" if is_everything else span(bounds, _UNITS[claim["unit"]].show).replace(".0%", "%") + side
 
 
 def _score(values: pl.DataFrame, claim: Entry) -> Entry:
@@ -108,25 +122,39 @@ def _score(values: pl.DataFrame, claim: Entry) -> Entry:
     }
 
 
+def _why(claim: Entry, values: pl.DataFrame, matched: pl.DataFrame, setup: Setup) -> str | None:
+    """Where the claim misses most; whether the load explains it; and else what was found."""
+    here, at_matched = (verdict(table["value"].to_list(), claim) for table in (values, matched))
+    if here == "holds":
+        return None
+    sentences = [_farthest(values, claim)] if len(values) > 1 else []
+    is_worse_here = _VERDICTS.index(here) > _VERDICTS.index(at_matched)
+    if is_worse_here and (light_load := _light_load(setup)):
+        sentences.append(light_load)
+    elif setup.quick:
+        sentences.append("A quick run sees only a short window, with cold caches.")
+    elif "because" in claim and all(map(is_stand_in, setup.traces)) and not setup.overrides:
+        is_about_matched = setup.operating_point == "as-stated" and not values.equals(matched)
+        sentences.append(_also_when_matched(setup) if is_about_matched else claim["because"])
+    else:
+        sentences.append("The cause has not been looked into for these parameters.")
+    return " ".join(sentences)
+
+
+def _farthest(values: pl.DataFrame, claim: Entry) -> str:
+    rows = values.to_dicts()
+    farthest = max(rows, key=lambda row: _miss(row["value"], claim))
+    place = ", ".join(farthest[name] for name in values.columns if name != "value" and values[name].n_unique() > 1)
+    close = sum(verdict([row["value"]], claim) == "holds" for row in rows)
+    return f"Close: {close} of {len(rows)}. Farthest: {_UNITS[claim['unit']].show(farthest['value'])} ({place})."
+
+
 def _light_load(setup: Setup) -> str | None:
-    """The first reason to look for: that the clusters are not as busy as the paper's."""
     rates = pl.Series([load.fcfs_violation_rate for load in loads(setup).values()])
     if rates.to_numpy().max() >= paper_violation_rate() - _UNITS["rate"].wide:
         return None
-    return (
-        f"The load is lighter than in the paper: FCFS violates {span(rates)}, not about {paper_violation_rate():.0%}."
-    )
+    return f"The load is lighter than the paper's: FCFS violates {span(rates)}, not about {paper_violation_rate():.0%}."
 
 
-def _why(values: pl.DataFrame, claim: Entry, light_load: str | None) -> str:
-    sentences = []
-    if len(values) > 1:
-        unit, rows = _UNITS[claim["unit"]], values.to_dicts()
-        farthest = max(rows, key=lambda row: _miss(row["value"], claim))
-        place = ", ".join(farthest[name] for name in values.columns if name != "value" and values[name].n_unique() > 1)
-        close = sum(verdict([row["value"]], claim) == "holds" for row in rows)
-        sentences.append(
-            f"{close} of {len(rows)} values are close; the farthest is {unit.show(farthest['value'])} ({place})."
-        )
-    sentences.append(light_load or claim.get("because", "Our value is outside the close margin."))
-    return " ".join(sentences)
+def _also_when_matched(setup: Setup) -> str:
+    return f"{_light_load(setup) or ''} But see the matched point, where it does not hold either.".lstrip()

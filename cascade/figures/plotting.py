@@ -40,16 +40,20 @@ def decades(title: str, values: pl.Series, *, with_zero: bool = False, most_tick
     return {"title": title, "scale": scale, "axis": alt.Axis(values=ticks, format=",~r", labelFlush=False)}
 
 
+def side_by_side(policies: Sequence[str]) -> alt.XOffset:
+    return alt.XOffset("policy:N", scale=alt.Scale(domain=list(policies)))
+
+
 def bars(x: alt.X, field: str, y: dict[str, Any], policies: Sequence[str]) -> Chart:
     """A bar for each policy, with its interval."""
-    base = alt.Chart().encode(x, alt.XOffset("policy:N", sort=list(policies), scale=alt.Scale(domain=list(policies))))
+    base = alt.Chart().encode(x, side_by_side(policies))
     bar = base.mark_bar().encode(alt.Y(f"{field}:Q", stack=None, **y), policy_colour(policies))
     return bar + _interval(base.mark_rule(color=_INK), field)
 
 
 def dots(x: alt.X, field: str, y: dict[str, Any], policies: Sequence[str]) -> Chart:
     """The same for an axis that does not start at zero, where a bar would mislead."""
-    base = alt.Chart().encode(x, alt.XOffset("policy:N", sort=list(policies)), policy_colour(policies))
+    base = alt.Chart().encode(x, side_by_side(policies), policy_colour(policies))
     return markers(base, policies).encode(alt.Y(f"{field}:Q", **y)) + _interval(base.mark_rule(), field)
 
 
@@ -69,13 +73,13 @@ def markers(base: alt.Chart, policies: Sequence[str], size: int = 45) -> Chart:
     return base.mark_point(filled=True, opacity=1, size=size).encode(shape)
 
 
-def guide(field: str, label: str, *, vertical: bool = False) -> Chart:
+def guide(field: str, label: str, *, vertical: bool = False, at_right: bool = False) -> Chart:
     """A dashed line at a column's value, such as an SLO."""
     base = alt.Chart().transform_aggregate(rows="count()", groupby=[field])
     base = base.encode(alt.X(f"{field}:Q")) if vertical else base.encode(alt.Y(f"{field}:Q"))
     rule = base.mark_rule(strokeDash=[4, 3], color=_INK)
-    place: dict[str, Any] = {"y": 8, "dx": 4} if vertical else {"x": 3, "dy": -7}
-    return rule + base.mark_text(text=label, align="left", fontSize=10, color=_INK, **place)
+    place: dict[str, Any] = {"y": 8, "dx": 4} if vertical else {"x": "width" if at_right else 3, "dy": -7}
+    return rule + base.mark_text(text=label, align="right" if at_right else "left", fontSize=10, color=_INK, **place)
 
 
 def level(value: float) -> Chart:

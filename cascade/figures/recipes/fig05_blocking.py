@@ -36,13 +36,15 @@ def tabulate(setup: Setup) -> Numbers:
             strict=False,
         )
     ]
-    points = over_seeds(pl.DataFrame(rows), [*SERIES, "percentile"], "queue_s", "intrinsic_budget_s")
+    table, by = pl.DataFrame(rows).with_columns(pl.col("queue_s").clip(_SHORTEST_S)), [*SERIES, "percentile"]
+    queueing = over_seeds(table, by, "queue_s", logarithmic=True)
+    points = queueing.join(over_seeds(table, by, "intrinsic_budget_s"), by, maintain_order="left")
     return Numbers(points.filter(pl.col("percentile").is_in(list(map(float, _TABULATED)))), points)
 
 
 def draw(numbers: Numbers, setup: Setup) -> Chart:
-    assert numbers.points is not None
-    points = numbers.points.with_columns(pl.col("^queue_s.*$").clip(_SHORTEST_S))
+    points = numbers.points
+    assert points is not None
     rank = alt.X(
         "percentile:Q", title="Percentile of requests", scale=alt.Scale(domain=[0, 100]), axis=alt.Axis(tickCount=5)
     )

@@ -69,9 +69,8 @@ def _estimated_and_executed(scenario: Scenario) -> pl.DataFrame:
 
 def draw(numbers: Numbers, setup: Setup) -> Chart:
     assert numbers.points is not None
-    caption = pl.format(
-        "MAE {} ms, R {}", (pl.col("mean_absolute_error_s") * 1000).round(1), pl.col("correlation").round(3)
-    )
+    scores = numbers.table.select("mean_absolute_error_s", pl.col("correlation").fill_null(np.nan)).iter_rows()
+    caption = pl.Series([f"MAE {duration(error_s)}, R {index(correlation)}" for error_s, correlation in scores])
     keys = [*SERIES, "estimate"]
     points = numbers.points.join(numbers.table.select(*keys, caption=caption), keys, maintain_order="left")
     both_s = pl.concat([points["executed_s"], points["estimated_s"]])
@@ -81,7 +80,7 @@ def draw(numbers: Numbers, setup: Setup) -> Chart:
     equal = alt.Chart().mark_line(color="#333333", strokeWidth=1).encode(x="executed_s:Q", y="executed_s:Q")
     score = (
         alt.Chart()
-        .mark_text(x=6, y=10, align="left")
+        .mark_text(x="width", y="height", dy=-9, align="right")
         .encode(text="caption:N")
         .transform_aggregate(rows="count()", groupby=["caption"])
     )

@@ -26,7 +26,7 @@ def tabulate(setup: Setup) -> Numbers:
 def draw(numbers: Numbers, setup: Setup) -> Chart:
     lengths = plotting.along("length_bin", "Input length (percentile)")
     bars = plotting.bars(lengths, "violation_rate", plotting.percent("SLO violations"), setup.policies)
-    return plotting.panels(bars, numbers.table, "model", 300, 220)
+    return plotting.panels(bars, numbers.table, "model", 330, 220)
 
 
 def conclude(table: pl.DataFrame, setup: Setup) -> str:

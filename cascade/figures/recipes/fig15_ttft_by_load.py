@@ -33,9 +33,11 @@ def draw(numbers: Numbers, setup: Setup) -> Chart:
     shown_s = pl.concat([table["ttft_s"], table["tightest_slo_s"], table["loosest_slo_s"]])
     curves = plotting.lines(rate_axis(), "ttft_s", plotting.decades("Time to first token (s)", shown_s), setup.policies)
     if table["tightest_slo_s"].equals(table["loosest_slo_s"]):
-        curves += plotting.guide("loosest_slo_s", "SLO")
+        curves += plotting.guide("loosest_slo_s", "SLO", at_right=True)
     else:
-        curves += plotting.guide("loosest_slo_s", "Loosest SLO") + plotting.guide("tightest_slo_s", "Tightest SLO")
+        curves += plotting.guide("loosest_slo_s", "Loosest SLO", at_right=True) + plotting.guide(
+            "tightest_slo_s", "Tightest SLO", at_right=True
+        )
     return plotting.panels(curves, table, "percentile", 260, 260).resolve_scale(x="independent")
 
 
