@@ -50,7 +50,9 @@ def read_json_object(path: PathLike) -> dict[str, Any]:
 def check_format_version(found: object, newest: int, source: PathLike) -> None:
     if found is None:
         raise CascadeError(f"{source} has no format_version, so Cascade did not write it.")
-    if type(found) is not int or not 1 <= found <= newest:
+    if type(found) is not int or found < 1:
+        raise CascadeError(f"{source}: format_version must be a whole number from 1, not {found!r:.40}.")
+    if found > newest:
         raise CascadeError(
             f"{source} has format_version {found!r}, and this Cascade reads up to {newest}. Upgrade cascade-serving."
         )

@@ -158,8 +158,8 @@ fig12_by_length:
     at_most: 0.15
     of_cascade: true
     because: >-
-      On Qwen the longest prompts also wait for HBM, because a token of MHA takes eight times the room, and some are
-      late even alone on an instance.
+      On Qwen the last bin holds Tool&Agent prompts that cannot be prefilled in 0.35 s even alone on an instance, and
+      ChatBot prompts with little to spare.
 
 fig13_capacity:
   fcfs-goodput-when-small:

@@ -7,11 +7,7 @@ from cascade.charts.style import policy_colour
 from cascade.display import index, ratio
 from cascade.figures import plotting
 from cascade.figures.plotting import Chart
-from cascade.figures.recipe import (
-    Measures,
-    Numbers,
-    by_policy,
-)
+from cascade.figures.recipe import Measures, Numbers, by_policy
 from cascade.figures.runs import SERIES, over_seeds, runs, summaries, with_goodput_ratio
 from cascade.figures.setup import Setup
 

@@ -8,14 +8,7 @@ from cascade.display import count, duration
 from cascade.experiment import prepare
 from cascade.figures import plotting
 from cascade.figures.plotting import Chart
-from cascade.figures.recipe import (
-    IS_QWEN,
-    Measures,
-    Numbers,
-    by_policy,
-    overall,
-    span,
-)
+from cascade.figures.recipe import IS_QWEN, Measures, Numbers, by_policy, overall, span
 from cascade.figures.setup import Setup
 from cascade.scenario import Scenario
 from cascade.simulation import simulate

@@ -6,14 +6,7 @@ import polars as pl
 from cascade.display import duration
 from cascade.figures import plotting
 from cascade.figures.plotting import Chart
-from cascade.figures.recipe import (
-    Measures,
-    Numbers,
-    by_policy,
-    each,
-    overall,
-    span,
-)
+from cascade.figures.recipe import Measures, Numbers, by_policy, each, overall, span
 from cascade.figures.runs import SERIES, over_seeds, runs
 from cascade.figures.setup import Setup
 from cascade.sweeps.distributions import PERCENTILES

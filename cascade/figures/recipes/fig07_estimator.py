@@ -12,11 +12,7 @@ from cascade.estimator import fill_estimates_s
 from cascade.experiment import prepare
 from cascade.figures import plotting
 from cascade.figures.plotting import Chart
-from cascade.figures.recipe import (
-    Measures,
-    Numbers,
-    span,
-)
+from cascade.figures.recipe import Measures, Numbers, span
 from cascade.figures.runs import SERIES, over_seeds, scenarios
 from cascade.figures.setup import Setup
 from cascade.records import Instance, Request

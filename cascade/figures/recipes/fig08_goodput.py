@@ -6,16 +6,7 @@ import polars as pl
 from cascade.display import ratio
 from cascade.figures import plotting
 from cascade.figures.plotting import Chart
-from cascade.figures.recipe import (
-    LLAMA_405B,
-    Measures,
-    Numbers,
-    by_policy,
-    each,
-    leads,
-    overall,
-    span,
-)
+from cascade.figures.recipe import LLAMA_405B, Measures, Numbers, by_policy, each, leads, overall, span
 from cascade.figures.runs import CLUSTER, over_seeds, runs, summaries, with_goodput_ratio
 from cascade.figures.setup import Setup
 

@@ -7,14 +7,7 @@ import polars as pl
 from cascade.display import duration
 from cascade.figures import plotting
 from cascade.figures.plotting import Chart
-from cascade.figures.recipe import (
-    IS_BLIND,
-    IS_QWEN,
-    Measures,
-    Numbers,
-    by_policy,
-    each,
-)
+from cascade.figures.recipe import IS_BLIND, IS_QWEN, Measures, Numbers, by_policy, each
 from cascade.figures.runs import CLUSTER, over_seeds, runs
 from cascade.figures.setup import Setup
 from cascade.sweeps.distributions import TTFT_EDGES_S

@@ -6,16 +6,7 @@ import polars as pl
 from cascade.display import index
 from cascade.figures import plotting
 from cascade.figures.plotting import Chart
-from cascade.figures.recipe import (
-    IS_BLIND,
-    IS_QWEN,
-    LLAMA_405B,
-    Measures,
-    Numbers,
-    by_policy,
-    each,
-    leads,
-)
+from cascade.figures.recipe import IS_BLIND, IS_QWEN, LLAMA_405B, Measures, Numbers, by_policy, each, leads
 from cascade.figures.runs import CLUSTER, SERIES, over_seeds, runs, summaries
 from cascade.figures.setup import Setup
 

@@ -6,15 +6,7 @@ import polars as pl
 from cascade.display import ratio
 from cascade.figures import plotting
 from cascade.figures.plotting import Chart
-from cascade.figures.recipe import (
-    IS_BLIND,
-    IS_QWEN,
-    Measures,
-    Numbers,
-    by_policy,
-    each,
-    span,
-)
+from cascade.figures.recipe import IS_BLIND, IS_QWEN, Measures, Numbers, by_policy, each, span
 from cascade.figures.rising_load import IS_HEAVIEST, IS_LIGHTEST, LOAD_STEP, rate_axis, rising_load, with_rate
 from cascade.figures.runs import over_seeds, runs, summaries, with_goodput_ratio
 from cascade.figures.setup import Setup

@@ -12,12 +12,7 @@ from cascade.display import ratio
 from cascade.experiment import derived_targets, prepare
 from cascade.figures import plotting
 from cascade.figures.plotting import Chart
-from cascade.figures.recipe import (
-    Measures,
-    Numbers,
-    each,
-    span,
-)
+from cascade.figures.recipe import Measures, Numbers, each, span
 from cascade.figures.setup import Setup
 from cascade.profiles.models import load_model
 from cascade.traces.loading import load_trace
