@@ -27,6 +27,9 @@ def progress_bar(label: str, total: int, unit: str, *, shown: bool) -> Iterator[
     ) as bar:
 
         def advance_to(ended: int) -> None:
-            bar.update(ended - bar.n)
+            if ended:
+                bar.update(ended - bar.n)
+            else:
+                bar.unpause()  # compiling is no part of the run's pace
 
         yield advance_to

@@ -36,6 +36,7 @@ def run(experiment: Experiment, report: Progress) -> Outcomes:
     cpu_s = time.thread_time() - began_cpu_s
     advance_by, hooks = compile_engine(cluster), experiment.hooks
 
+    report(0)
     events = 1000
     while cluster.clock.ended < len(cluster.requests):
         began_cpu_s = time.thread_time()
