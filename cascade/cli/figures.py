@@ -27,7 +27,7 @@ class RepeatedPairs(TyperCommand):
 
 def figures(
     names: Annotated[
-        list[str] | None, typer.Argument(metavar="[NAME...]", help="Such as fig08 or tables. By default, all.")
+        list[str] | None, typer.Argument(metavar="NAME", help="Such as fig08 or tables. By default, all.")
     ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="A short window of each trace, and one seed.")] = False,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Write the reports here.")] = Path("reports"),

@@ -18,7 +18,8 @@ from cascade.reports.plan import Task
 
 def execute(task: Task, save_to: Path) -> tuple[Any, str | None]:
     """The executed notebook, as far as it got, and what stopped it if anything did."""
-    logging.getLogger("papermill").setLevel(logging.CRITICAL)
+    for name in ("papermill", "asyncio"):  # they log tracebacks for failures and Ctrl-C, which are reported in words
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory() as scratch:
         executed, problem = Path(scratch, "executed.ipynb"), None
         try:
