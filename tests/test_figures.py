@@ -109,6 +109,16 @@ def test_other_traces_get_mixeds_work_on_each_instance():
     assert all(0 < work <= mixed for work in others)
 
 
+def test_a_chart_states_the_load_that_ran_and_what_is_assumed():
+    parameters = {**SMALL, "traces": "coder", "policies": "fcfs"}
+    (cluster,) = clusters(Setup.checked(parameters)).values()
+    (mixed,) = clusters(Setup.checked({**parameters, "traces": "mixed"})).values()
+    subtitle = " ".join(cascade.Figure("fig12_by_length", **parameters).chart.title.subtitle)
+    assert f"load factor {cluster.load:.3g}×" in subtitle
+    assert f"{mixed.load:.3g}×" not in subtitle
+    assert "the NVMe speed, are assumed" in subtitle
+
+
 def test_offered_work_tells_where_a_cluster_saturates():
     scenario = cascade.Scenario(trace="tool-agent", model="llama3-70b", instances=1, duration_s=300, policy="fcfs")
     full_load = 1 / offered_work(scenario)

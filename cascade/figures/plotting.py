@@ -63,9 +63,8 @@ def lines(x: alt.X, field: str, y: dict[str, Any], policies: Sequence[str], *, m
     value = alt.Y(f"{field}:Q", stack=None, **y)
     # EDF often coincides with FCFS, which is drawn first and wider so that it still shows.
     width = alt.when(policy="fcfs").then(alt.value(3.8)).otherwise(alt.value(1.8))
-    drawn = base.mark_line().encode(value, strokeWidth=width)
-    band = base.mark_area(opacity=0.2).encode(color=policy_colour(policies))
-    drawn += _interval(band, field)
+    band = base.mark_area(opacity=0.15).encode(color=policy_colour(policies))
+    drawn = _interval(band, field) + base.mark_line().encode(value, strokeWidth=width)
     return drawn + markers(base, policies).encode(value) if marked else drawn
 
 

@@ -36,14 +36,18 @@ def describe(setup: Setup, recipe: Recipe) -> dict[str, str]:
 
 def subtitle(setup: Setup, recipe: Recipe) -> list[str]:
     """Enough for a picture to stand alone."""
-    hardware = setup.scenario(setup.models[0], setup.traces[0]).hardware
+    scenario = setup.scenario(setup.models[0], setup.traces[0])
     model = f"{setup.model_label(setup.models[0])} on " if len(setup.models) == 1 else ""
     traces = getattr(recipe, "USE_OF_TRACES", "") + _traces(setup, most_named=2)
-    first = printable(f"{traces}. Simulated: {model}{hardware}")
+    first = printable(f"{traces}. Simulated: {model}{scenario.hardware}")
+    assumed = deploy(scenario).assumed
+    example = ", such as the NVMe speed," if "nvme_gb_per_s" in assumed else ""
+    caveat = f"Some hardware figures{example} are assumed." if assumed else ""
     if not recipe.HAS_OPERATING_POINT:
-        return [f"{first}."]
-    factors = span(pl.Series([load.factor for load in loads(setup).values()]), "{:.3g}×".format)
-    return [f"{first}, at the {setup.operating_point} operating point (load factor {factors}).", f"{_runs(setup)}."]
+        return [f"{first}.", caveat]
+    factors = span(pl.Series([cluster.load for cluster in clusters(setup).values()]), "{:.3g}×".format)
+    point = f"at the {setup.operating_point} operating point (load factor {factors})"
+    return [f"{first}, {point}.", f"{_runs(setup)}. {caveat}"]
 
 
 def _traces(setup: Setup, most_named: int = 100) -> str:
