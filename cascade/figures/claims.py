@@ -133,9 +133,10 @@ def _why(claim: Entry, values: pl.DataFrame, matched: pl.DataFrame, setup: Setup
         sentences.append(light_load)
     elif setup.quick:
         sentences.append("A quick run sees only a short window, with cold caches.")
+    elif setup.operating_point == "as-stated" and at_matched != "holds" and not values.equals(matched):
+        sentences.append(_also_when_matched(setup))
     elif "because" in claim and all(map(is_stand_in, setup.traces)) and not setup.overrides:
-        is_about_matched = setup.operating_point == "as-stated" and not values.equals(matched)
-        sentences.append(_also_when_matched(setup) if is_about_matched else claim["because"])
+        sentences.append(claim["because"])
     else:
         sentences.append("The cause has not been looked into for these parameters.")
     return " ".join(sentences)
