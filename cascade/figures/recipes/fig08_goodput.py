@@ -51,9 +51,11 @@ def conclude(table: pl.DataFrame, setup: Setup) -> str:
     typical = table.group_by("policy", maintain_order=True).agg(_TYPICAL_GAIN, pl.mean("violation_rate"))
     is_best = pl.col("goodput_tokens_per_s") == pl.max("goodput_tokens_per_s").over(CLUSTER)
     own = table.with_columns(is_best=is_best).filter(policy=setup.subject)
+    gains, violations = by_policy(typical, "goodput_ratio", ratio), by_policy(typical, "violation_rate")
+    if len(own) == 1:
+        return f"Goodput against {setup.baseline} is {gains}. Violations are {violations}."
     return (
-        f"On the median cluster, goodput against {setup.baseline} is {by_policy(typical, 'goodput_ratio', ratio)}. "
-        f"Mean violations are {by_policy(typical, 'violation_rate')}. "
+        f"On the median cluster, goodput against {setup.baseline} is {gains}. Mean violations are {violations}. "
         f"The goodput of {setup.subject} ranges over {span(own['goodput_ratio'], ratio)}, and no policy has more on "
         f"{own['is_best'].sum()} of the {len(own)} clusters."
     )
