@@ -9,13 +9,13 @@ import polars as pl
 
 from cascade import catalog
 from cascade.display import ratio
-from cascade.experiment import derived_targets, prepare
+from cascade.experiment import Experiment, derived_targets, prepare, trace_of
 from cascade.figures import plotting
 from cascade.figures.plotting import Chart
 from cascade.figures.recipe import Measures, Numbers, each, span
 from cascade.figures.setup import Setup
 from cascade.profiles.models import load_model
-from cascade.traces.loading import load_trace
+from cascade.traces.trace import Trace
 
 TITLE = "Tables I to III. Ours beside the paper's"
 HAS_OPERATING_POINT = False
@@ -30,18 +30,23 @@ def tabulate(setup: Setup) -> Numbers:
     def shown(value: object) -> str | None:
         return f"{value:.3g}" if isinstance(value, float) else None if value is None else str(value)
 
+    experiments = {model: prepare(setup.scenario(model, setup.traces[0])) for model in setup.models}
+    traces = {  # whole, even in a quick run
+        name: trace_of(setup.scenario(setup.models[0], name).replace(seed=setup.seeds_for(name)[0]))
+        for name in setup.traces
+    }
+    entries = (*_deployments(setup, experiments), *_traces(setup, traces), *_slos(setup, experiments, traces))
     rows = [
         (table, row, quantity, shown(paper), shown(ours), ours / paper if isinstance(paper, int | float) else None)
-        for table, row, quantity, paper, ours in (*_deployments(setup), *_traces(setup), *_slos(setup))
+        for table, row, quantity, paper, ours in entries
     ]
     schema = dict.fromkeys(("table", "row", "quantity", "paper", "ours"), pl.String)
     return Numbers(pl.DataFrame(rows, {**schema, "ours_to_paper_ratio": pl.Float64}, orient="row"))
 
 
-def _deployments(setup: Setup) -> Iterator[Entry]:
-    for model in setup.models:
-        experiment, shape = prepare(setup.scenario(model, setup.traces[0])), load_model(model)
-        scenario, deployment = experiment.scenario, experiment.deployment
+def _deployments(setup: Setup, experiments: dict[str, Experiment]) -> Iterator[Entry]:
+    for model, experiment in experiments.items():
+        scenario, deployment, shape = experiment.scenario, experiment.deployment, load_model(model)
         ours = {
             "weights": deployment.weights,
             **{name: getattr(scenario, name) for name in ("kv_dtype", "hardware", "tensor_parallel")},
@@ -53,11 +58,9 @@ def _deployments(setup: Setup) -> Iterator[Entry]:
         yield from ((_DEPLOYMENTS, setup.model_label(model), name, reported.get(name), ours[name]) for name in ours)
 
 
-def _traces(setup: Setup) -> Iterator[Entry]:
-    """Whole traces, even in a quick run."""
+def _traces(setup: Setup, traces: dict[str, Trace]) -> Iterator[Entry]:
     paper = catalog.shipped("paper")
-    for name in setup.traces:
-        trace = load_trace(name, block_size=setup.overrides.get("trace_block_size"), seed=setup.seeds_for(name)[0])
+    for name, trace in traces.items():
         label, reported = setup.trace_label(name), {**paper["classes"], **paper["mixtures"]}.get(name, {})
         yield _TRACES, label, "requests", reported.get("requests"), len(trace)
         if trace.duration_s:
@@ -68,15 +71,14 @@ def _traces(setup: Setup) -> Iterator[Entry]:
                 yield _TRACES, label, f"{side} p{rank}", theirs, round(np.percentile(tokens, rank))
 
 
-def _slos(setup: Setup) -> Iterator[Entry]:
+def _slos(setup: Setup, experiments: dict[str, Experiment], traces: dict[str, Trace]) -> Iterator[Entry]:
     """What section V-A's rule gives on our profile, for each class as the first trace that has it has it."""
     prompts: dict[str, Any] = {}
-    for name in setup.traces:
-        trace = load_trace(name, block_size=setup.overrides.get("trace_block_size"), seed=setup.seeds_for(name)[0])
+    for trace in traces.values():
         for position, class_name in enumerate(trace.class_names):
             prompts.setdefault(class_name, trace.input_tokens[trace.class_index == position])
-    for model in setup.models:
-        state = prepare(setup.scenario(model, setup.traces[0])).new_policy_state()
+    for model, experiment in experiments.items():
+        state = experiment.new_policy_state()
         label, reported = setup.model_label(model), catalog.shipped("paper")["slos"].get(model, {"ttft_s": {}})
         derived = {name: derived_targets(tokens, state) for name, tokens in prompts.items()}
         for name, targets in derived.items():
