@@ -12,15 +12,15 @@ if TYPE_CHECKING:
     from cascade.errors import CascadeError, CascadeWarning
     from cascade.figures.figure import Figure
     from cascade.result import Result
+    from cascade.runs.capacity import capacity
+    from cascade.runs.comparison import Comparison, compare
+    from cascade.runs.simulation import simulate
+    from cascade.runs.sweep import sweep
+    from cascade.runs.validation import validate
     from cascade.scenario import Scenario
     from cascade.scheduler.policies import Policy, get_policy, register_policy
-    from cascade.simulation import simulate
-    from cascade.studies.comparison import Comparison, compare
-    from cascade.studies.fair_capacity import capacity
-    from cascade.sweeps.grid import sweep
     from cascade.traces.loading import load_trace
     from cascade.traces.trace import Trace
-    from cascade.validation.report import validate
 
 __all__ = [
     "CascadeError",
@@ -46,20 +46,20 @@ __all__ = [
 _HOMES = {
     "CascadeError": "errors",
     "CascadeWarning": "errors",
-    "Comparison": "studies.comparison",
+    "Comparison": "runs.comparison",
     "Figure": "figures.figure",
     "Policy": "scheduler.policies",
     "Result": "result",
     "Scenario": "scenario",
     "Trace": "traces.trace",
-    "capacity": "studies.fair_capacity",
-    "compare": "studies.comparison",
+    "capacity": "runs.capacity",
+    "compare": "runs.comparison",
     "get_policy": "scheduler.policies",
     "load_trace": "traces.loading",
     "register_policy": "scheduler.policies",
-    "simulate": "simulation",
-    "sweep": "sweeps.grid",
-    "validate": "validation.report",
+    "simulate": "runs.simulation",
+    "sweep": "runs.sweep",
+    "validate": "runs.validation",
 }
 
 

@@ -15,7 +15,7 @@ from cascade.progress import ignore_progress
 from cascade.scenario import Scenario, scenario_fields, stored_scenario
 
 if TYPE_CHECKING:
-    from cascade.explanations.explanation import Explanation
+    from cascade.runs.explanation import Explanation
 
 FORMAT_VERSION = 1
 
@@ -37,24 +37,24 @@ class Result:
     provenance: dict[str, Any]  # versions, the trace's checksum, and what the scenario's defaults came to
 
     def __repr__(self) -> str:
-        from cascade.display import results as display
+        from cascade.charts import result_tables as display
 
         return display.as_text([self])
 
     def _repr_html_(self) -> str:
-        from cascade.display import results as display
+        from cascade.charts import result_tables as display
 
         return display.as_html([self])
 
     def explain(self, request: int, *, against: str | None = None) -> "Explanation":
         """What became of the request in this row of `requests`, and what would have under the policy `against`."""
-        from cascade.explanations.explanation import explain
+        from cascade.runs.explanation import explain
 
         return explain(self, request, against, ignore_progress)
 
     def save_perfetto(self, path: storage.PathLike, start_s: float, end_s: float) -> None:
         """Write a window of the run as a trace for ui.perfetto.dev."""
-        from cascade.explanations.perfetto import export
+        from cascade.runs.perfetto import export
 
         export(self, path, start_s, end_s, ignore_progress)
 

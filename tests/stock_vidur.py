@@ -5,7 +5,7 @@ import time
 import polars as pl
 
 from cascade.backends import vidur
-from cascade.experiment import prepare
+from cascade.backends.experiment import prepare
 
 
 def run_on_stock_vidur(scenario):

@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 import cascade
-from cascade.metrics import violation_cause
+from cascade.backends.metrics import violation_cause
 
 SAMPLES = Path(__file__).parent / "formats"
 

@@ -5,7 +5,7 @@ import pytest
 
 import cascade
 from cascade import Scenario
-from cascade.experiment import Targets, prepare
+from cascade.backends.experiment import Targets, prepare
 
 
 def test_it_round_trips_through_yaml_and_pickle(tmp_path):

@@ -3,9 +3,9 @@
 import altair as alt
 import polars as pl
 
-from cascade.charts.style import policy_colour
-from cascade.display.labels import cluster_name, trace_name
-from cascade.studies.fair_capacity import Capacity
+from cascade.charts.labels import cluster_name, trace_name
+from cascade.charts.rendering import policy_colour
+from cascade.runs.capacity import Capacity
 
 _WIDTH, _HEIGHT = 300, 220
 

@@ -6,10 +6,10 @@ import altair as alt
 import numpy as np
 import polars as pl
 
-from cascade.charts.style import policy_colour
-from cascade.display.labels import deployment_label, trace_label
+from cascade.charts.labels import deployment_label, trace_label
+from cascade.charts.rendering import policy_colour
 from cascade.result import LENGTH_BINS, Result
-from cascade.studies.comparison import Comparison
+from cascade.runs.comparison import Comparison
 
 _WIDTH, _HEIGHT = 520, 260
 _CURVE_POINTS = 200

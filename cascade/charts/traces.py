@@ -5,7 +5,7 @@ from typing import Any
 import altair as alt
 import polars as pl
 
-from cascade.display.labels import short_name
+from cascade.charts.labels import short_name
 from cascade.errors import printable
 from cascade.traces import describing
 from cascade.traces.hit_curve import hit_rate_by_cache_size

@@ -9,9 +9,9 @@ import polars as pl
 
 from cascade import storage
 from cascade.charts import rendering
-from cascade.charts.style import PALETTE
+from cascade.charts.rendering import PALETTE
 from cascade.errors import printable
-from cascade.validation.checks import METRICS, Check
+from cascade.runs.checks import METRICS, Check
 
 _SIDE = 260
 _MOST_DRAWN = 2000

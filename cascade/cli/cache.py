@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from cascade import storage
-from cascade.sweeps.cache import LIMIT_VARIABLE, RunCache
+from cascade.runs.cache import LIMIT_VARIABLE, RunCache
 
 
 def info() -> None:

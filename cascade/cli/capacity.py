@@ -25,8 +25,8 @@ def capacity(
 
     from rich.console import Console
 
-    from cascade.display import capacities
-    from cascade.studies import fair_capacity
+    from cascade.charts import capacity_tables as capacities
+    from cascade.runs import capacity as fair_capacity
 
     plan = fair_capacity.capacity(
         scenario,

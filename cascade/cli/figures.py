@@ -50,8 +50,8 @@ def figures(
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Simulate on this Dask cluster.")] = None,
 ) -> None:
     """Regenerate the paper's figures, with a scorecard of its claims, and the studies that go beyond it."""
-    from cascade.reports.build import build
-    from cascade.reports.plan import parse_value, plan
+    from cascade.figures.build import build
+    from cascade.figures.plan import parse_value, plan
 
     given = {}
     for key, has_value, text in (pair.partition("=") for pair in parameter or []):

@@ -28,7 +28,7 @@ def import_(
     **flags: Any,
 ) -> None:
     """Make a profile of your own hardware. CSVs by layer need --model, and are taken as bf16 by default."""
-    from cascade.display.profiles import example_times
+    from cascade.charts.profile_tables import example_times
     from cascade.profiles.importers.sources import import_profile
     from cascade.profiles.stored import save_profile
 
@@ -57,7 +57,7 @@ def show(
     """Print a profile, with where each number is from. With --model, also what that model's steps take on it."""
     from rich.console import Console
 
-    from cascade.display import profiles as display
+    from cascade.charts import profile_tables as display
     from cascade.profiles.loading import load_profile
 
     profile = load_profile(name)

@@ -12,7 +12,7 @@ from cascade.cli.scenario_flags import policies_from, scenario_from, with_scenar
 
 if TYPE_CHECKING:
     from cascade.result import Result
-    from cascade.studies.comparison import Comparison
+    from cascade.runs.comparison import Comparison
 
 
 @with_scenario_flags()
@@ -28,7 +28,7 @@ def run(
         storage.check_writable(out)
 
     # Only now, so that help and mistakes do not wait for the compiler to load.
-    from cascade.studies.comparison import compare
+    from cascade.runs.comparison import compare
 
     comparison = compare(scenario, policies_from(scenario, flags))
     report(list(comparison.values()), comparison, as_json, out)
@@ -37,7 +37,7 @@ def run(
 def report(results: "list[Result]", saved: "Result | Comparison", as_json: bool, out: Path | None) -> None:
     from rich.console import Console
 
-    from cascade.display import results as display
+    from cascade.charts import result_tables as display
 
     try:
         if as_json:

@@ -102,7 +102,8 @@ def _workload(traces: list[str], flags: dict[str, Any]) -> Trace:
 def _print_details(trace: Trace, as_json: bool) -> None:
     from rich.console import Console
 
-    from cascade.display import tables, traces
+    from cascade.charts import tables
+    from cascade.charts import trace_tables as traces
 
     if as_json:
         print(json.dumps(trace.summary | traces.details(trace), indent=2))

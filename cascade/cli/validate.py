@@ -30,7 +30,7 @@ def validate(
     """Simulate runs that were measured on real GPUs, and print the errors. Flags say what the files do not."""
     if out is not None:
         storage.check_writable(out)
-    from cascade.validation import report
+    from cascade.runs import validation as report
 
     validation = report.validate(*sources or [], **{name: value for name, value in flags.items() if value is not None})
     try:

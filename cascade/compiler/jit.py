@@ -17,7 +17,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # All that compiled code is made of, constants included.
 _SOURCES = (
-    *("compiler/*.py", "records.py", "estimator.py", "router.py", "scheduler/*.py", "kv/*.py"),
+    *("compiler/*.py", "records.py", "estimator.py", "scheduler/*.py", "kv/*.py"),
     *("backends/native/*.py", "profiles/step_times.py", "traces/prefix_tree.py", "traces/hit_curve.py"),
 )
 

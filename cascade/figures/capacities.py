@@ -8,11 +8,11 @@ import polars as pl
 from cascade.figures.operating_point import clusters
 from cascade.figures.runs import GOODPUT_SHARE, Run, summaries
 from cascade.figures.setup import Setup
+from cascade.runs.batch import run_or_raise
+from cascade.runs.capacity import bracket, search
 from cascade.scenario import Scenario
 from cascade.scheduler.policies import get_policy
 from cascade.scheduler.steps import fixed_chunk
-from cascade.studies.capacity_search import bracket, search
-from cascade.sweeps.batch import run_or_raise
 
 OVERLOAD = 1.25  # times the baseline's fair capacity
 CHUNK_SIZES = (256, 512, 1024, 2048)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from cascade import catalog
-from cascade.display import numbers
+from cascade.charts import labels as numbers
 from cascade.figures.operating_point import loads, paper_violation_rate
 from cascade.figures.recipe import Recipe, span
 from cascade.figures.setup import OPERATING_POINTS, Setup

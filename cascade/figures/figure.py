@@ -10,12 +10,12 @@ import polars as pl
 
 import cascade
 from cascade import storage
+from cascade.charts import marks as plotting
 from cascade.charts import rendering
-from cascade.figures import claims, plotting, setting
-from cascade.figures.listing import Listing, list_numbers
+from cascade.charts.listing import Listing, as_csv, list_numbers
+from cascade.figures import claims, setting
 from cascade.figures.recipe import STUDY, Recipe, load_recipe
 from cascade.figures.setup import Setup
-from cascade.figures.spreadsheet import as_csv
 
 FORMAT_VERSION = 1
 

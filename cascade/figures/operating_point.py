@@ -8,14 +8,14 @@ import statistics
 from typing import NamedTuple
 
 from cascade import catalog
+from cascade.backends.experiment import prepare
 from cascade.errors import CascadeError
 from cascade.estimator import attention_pairs, step_s
-from cascade.experiment import prepare
 from cascade.figures.setup import Setup
+from cascade.runs.batch import run_or_raise
+from cascade.runs.cache import RunCache
+from cascade.runs.keys import Keys
 from cascade.scenario import Scenario
-from cascade.sweeps.batch import run_or_raise
-from cascade.sweeps.cache import RunCache
-from cascade.sweeps.keys import Keys
 
 _REFERENCE_MODEL = "llama3-70b"  # whose cluster a model that is not in the paper is scaled from
 _CLOSE_ENOUGH = 0.02

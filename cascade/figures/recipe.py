@@ -7,10 +7,10 @@ from typing import NamedTuple, Protocol, cast
 
 import polars as pl
 
-from cascade.display.numbers import percent
+from cascade.charts.labels import percent
+from cascade.charts.marks import Chart
 from cascade.errors import unknown_name
 from cascade.figures import recipes
-from cascade.figures.plotting import Chart
 from cascade.figures.setup import Setup
 
 QWEN, LLAMA_405B = "qwen2.5-72b-mha", "llama3-405b"

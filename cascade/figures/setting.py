@@ -3,8 +3,8 @@
 import polars as pl
 
 from cascade import catalog
-from cascade.display import numbers
-from cascade.display.labels import STAND_IN
+from cascade.charts import labels as numbers
+from cascade.charts.labels import STAND_IN
 from cascade.errors import printable
 from cascade.figures.operating_point import clusters, loads, paper_violation_rate
 from cascade.figures.recipe import Recipe, span

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, Self
 
 import cloudpickle
 
-from cascade import catalog, router
+from cascade import catalog
 from cascade.errors import CascadeError, unknown_name
 from cascade.scheduler import baselines, gates, plus, preemption, restores, steps, tiers, token_counter
 from cascade.scheduler import order as orders
+from cascade.scheduler import routers as router
 from cascade.scheduler.hooks import (
     AcceptHook,
     AdmitHook,

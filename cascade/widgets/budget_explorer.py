@@ -5,9 +5,9 @@ from typing import Any
 import altair as alt
 import ipywidgets
 
-from cascade.display.numbers import count, duration
+from cascade.charts.labels import count, duration
+from cascade.runs.one_request import Decision, OneRequest, Situation
 from cascade.scenario import Scenario
-from cascade.studies.one_request import Decision, OneRequest, Situation
 from cascade.widgets.parts import LABEL, Canvas, Datasets, Panel, grid, on_change, paragraph
 
 _WIDTH = 680

@@ -6,12 +6,14 @@ import ipywidgets
 import polars as pl
 
 from cascade import catalog
-from cascade.display.numbers import duration
+from cascade.charts import explanation_chart as drawing
+from cascade.charts import explanation_text as wording
+from cascade.charts.labels import duration
 from cascade.errors import CascadeError, printable
-from cascade.explanations import drawing, perfetto, wording
-from cascade.explanations.explanation import Explanation, explain
 from cascade.progress import Progress
 from cascade.result import Result
+from cascade.runs import perfetto
+from cascade.runs.explanation import Explanation, explain
 from cascade.widgets.background import Background, Report
 from cascade.widgets.parts import LABEL, Canvas, Panel, grid, on_change, paragraph
 

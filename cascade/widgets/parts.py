@@ -7,7 +7,7 @@ import altair as alt
 import ipywidgets
 
 from cascade.charts.rendering import specification
-from cascade.display.tables import NOT_MATHEMATICS, escape
+from cascade.charts.tables import NOT_MATHEMATICS, escape
 from cascade.errors import CascadeError
 
 Datasets = dict[str, list[dict[str, Any]]]

@@ -6,11 +6,12 @@ from typing import Any
 import ipywidgets
 
 from cascade import locations
-from cascade.display import numbers, tables
-from cascade.display.results import page_of
-from cascade.display.tables import Page, Row
+from cascade.charts import labels as numbers
+from cascade.charts import tables
+from cascade.charts.result_tables import page_of
+from cascade.charts.tables import Page, Row
+from cascade.runs.comparison import Comparison
 from cascade.scenario import Scenario, scenario_fields
-from cascade.studies.comparison import Comparison
 from cascade.widgets import what_if_chart
 from cascade.widgets.background import Background, Report
 from cascade.widgets.exporting import as_command

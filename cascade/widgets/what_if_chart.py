@@ -7,7 +7,7 @@ import altair as alt
 import numpy as np
 import polars as pl
 
-from cascade.charts.style import policy_colour
+from cascade.charts.rendering import policy_colour
 from cascade.result import CAUSES, LENGTH_BINS, Result
 from cascade.widgets.parts import Datasets
 from cascade.widgets.what_if_runs import Run

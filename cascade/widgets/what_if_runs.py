@@ -7,17 +7,16 @@ from typing import NamedTuple
 
 import polars as pl
 
+from cascade.backends.experiment import assemble
 from cascade.backends.native.watchers import Sampler
 from cascade.errors import CascadeError
-from cascade.experiment import assemble
 from cascade.profiles.deployment import deploy
 from cascade.result import Result
+from cascade.runs.comparison import Comparison
+from cascade.runs.jobs import Job, usable_cores
+from cascade.runs.keys import Keys
+from cascade.runs.simulation import run_experiment
 from cascade.scenario import Scenario
-from cascade.simulation import run_experiment
-from cascade.studies.comparison import Comparison
-from cascade.sweeps.jobs import Job
-from cascade.sweeps.keys import Keys
-from cascade.sweeps.on_threads import usable_cores
 from cascade.widgets.background import Report
 
 

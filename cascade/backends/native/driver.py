@@ -13,11 +13,11 @@ import numpy as np
 import polars as pl
 from numba.core import event
 
+from cascade.backends.experiment import Experiment
+from cascade.backends.metrics import Outcomes
 from cascade.backends.native.loop import advance
 from cascade.backends.native.state import REJECTED, Cluster, new_cluster
 from cascade.backends.native.watchers import Watcher
-from cascade.experiment import Experiment
-from cascade.metrics import Outcomes
 from cascade.progress import Progress
 from cascade.scheduler.hooks import HOOKS_TYPE, Hooks, blamed
 

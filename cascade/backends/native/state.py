@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from cascade.backends.experiment import Experiment
 from cascade.compiler import Int32, Record, Table, compiled, new_table, prefetch
 from cascade.estimator import believing
-from cascade.experiment import Experiment
 from cascade.kv.state import KvManager, new_kv_manager
 from cascade.records import NOBODY, UNPLACED, Instance, PolicyState, Request
 from cascade.scheduler.queue import Rank

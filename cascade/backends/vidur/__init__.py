@@ -7,9 +7,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from cascade.backends.experiment import Experiment
+from cascade.backends.metrics import Outcomes
 from cascade.errors import CascadeError
-from cascade.experiment import Experiment
-from cascade.metrics import Outcomes
 from cascade.progress import Progress
 
 VERSION = "0.0.26"

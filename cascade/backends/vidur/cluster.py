@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from vidur.events import RequestArrivalEvent
 
+from cascade.backends.experiment import Experiment
 from cascade.backends.native.state import new_cluster
 from cascade.backends.vidur.entities import Job
-from cascade.experiment import Experiment
 from cascade.progress import Progress
 
 

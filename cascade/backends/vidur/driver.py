@@ -6,13 +6,13 @@ from vidur.scheduler.global_scheduler import GlobalSchedulerRegistry
 from vidur.scheduler.replica_scheduler.replica_scheduler_registry import ReplicaSchedulerRegistry
 from vidur.simulator import Simulator
 
+from cascade.backends.experiment import Experiment
+from cascade.backends.metrics import Outcomes
 from cascade.backends.native.driver import outcomes_of
 from cascade.backends.vidur.cluster import Cluster
 from cascade.backends.vidur.plugins import KEY, Plugin, configure
 from cascade.backends.vidur.replica import PolicyScheduler
 from cascade.backends.vidur.routing import Router
-from cascade.experiment import Experiment
-from cascade.metrics import Outcomes
 from cascade.progress import Progress
 from cascade.scheduler.hooks import blamed
 

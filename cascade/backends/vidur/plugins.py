@@ -8,8 +8,8 @@ from vidur.execution_time_predictor import ExecutionTimePredictorRegistry
 from vidur.request_generator import RequestGeneratorRegistry
 from vidur.request_generator.base_request_generator import BaseRequestGenerator
 
+from cascade.backends.experiment import Experiment
 from cascade.estimator import attention_pairs, step_s
-from cascade.experiment import Experiment
 
 KEY = "cascade"  # in each registry
 

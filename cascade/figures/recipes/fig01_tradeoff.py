@@ -3,10 +3,10 @@
 import altair as alt
 import polars as pl
 
-from cascade.charts.style import policy_colour
-from cascade.display.numbers import index, ratio
-from cascade.figures import plotting
-from cascade.figures.plotting import Chart
+from cascade.charts import marks as plotting
+from cascade.charts.labels import index, ratio
+from cascade.charts.marks import Chart
+from cascade.charts.rendering import policy_colour
 from cascade.figures.recipe import Measures, Numbers, by_policy
 from cascade.figures.runs import SERIES, over_seeds, runs, summaries, with_goodput_ratio
 from cascade.figures.setup import Setup

@@ -4,15 +4,15 @@ import altair as alt
 import numpy as np
 import polars as pl
 
-from cascade.display.numbers import count, duration
-from cascade.experiment import prepare
-from cascade.figures import plotting
-from cascade.figures.plotting import Chart
+from cascade.backends.experiment import prepare
+from cascade.charts import marks as plotting
+from cascade.charts.labels import count, duration
+from cascade.charts.marks import Chart
 from cascade.figures.recipe import IS_QWEN, Measures, Numbers, by_policy, overall, span
 from cascade.figures.setup import Setup
 from cascade.progress import ignore_progress
+from cascade.runs.simulation import run_experiment
 from cascade.scenario import Scenario
-from cascade.simulation import run_experiment
 from cascade.traces.prefix_tree import NO_RUN, PrefixTree
 from cascade.traces.trace import DEFAULT_CLASS, Trace
 

@@ -3,13 +3,13 @@
 import altair as alt
 import polars as pl
 
-from cascade.display.numbers import duration
-from cascade.figures import plotting
-from cascade.figures.plotting import Chart
+from cascade.charts import marks as plotting
+from cascade.charts.labels import duration
+from cascade.charts.marks import Chart
 from cascade.figures.recipe import Measures, Numbers, by_policy, each, overall, span
 from cascade.figures.runs import SERIES, over_seeds, runs
 from cascade.figures.setup import Setup
-from cascade.sweeps.distributions import PERCENTILES
+from cascade.runs.jobs import PERCENTILES
 
 TITLE = "Figure 5. Head-of-line blocking, and the budget that it wastes"
 HAS_OPERATING_POINT = True

@@ -4,20 +4,20 @@ import altair as alt
 import numpy as np
 import polars as pl
 
-from cascade.charts.style import policy_colour
+from cascade.backends.experiment import prepare
+from cascade.charts import marks as plotting
+from cascade.charts.labels import duration, index
+from cascade.charts.marks import Chart
+from cascade.charts.rendering import policy_colour
 from cascade.compiler import new_table
-from cascade.display.numbers import duration, index
 from cascade.errors import CascadeError
 from cascade.estimator import fill_estimates_s
-from cascade.experiment import prepare
-from cascade.figures import plotting
-from cascade.figures.plotting import Chart
 from cascade.figures.recipe import Measures, Numbers, span
 from cascade.figures.runs import SERIES, over_seeds, scenarios
 from cascade.figures.setup import Setup
 from cascade.records import Instance, Request
+from cascade.runs.simulation import run_with_progress
 from cascade.scenario import Scenario
-from cascade.simulation import run_with_progress
 
 TITLE = "Figure 7. Estimated against executed prefill time (the simulator agreeing with itself)"
 HAS_OPERATING_POINT = True

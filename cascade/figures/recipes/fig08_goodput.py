@@ -3,9 +3,9 @@
 import altair as alt
 import polars as pl
 
-from cascade.display.numbers import ratio
-from cascade.figures import plotting
-from cascade.figures.plotting import Chart
+from cascade.charts import marks as plotting
+from cascade.charts.labels import ratio
+from cascade.charts.marks import Chart
 from cascade.figures.recipe import LLAMA_405B, Measures, Numbers, by_policy, each, leads, overall, span
 from cascade.figures.runs import CLUSTER, over_seeds, runs, summaries, with_goodput_ratio
 from cascade.figures.setup import Setup

@@ -4,13 +4,13 @@ import altair as alt
 import numpy as np
 import polars as pl
 
-from cascade.display.numbers import duration
-from cascade.figures import plotting
-from cascade.figures.plotting import Chart
+from cascade.charts import marks as plotting
+from cascade.charts.labels import duration
+from cascade.charts.marks import Chart
 from cascade.figures.recipe import IS_BLIND, IS_QWEN, Measures, Numbers, by_policy, each
 from cascade.figures.runs import CLUSTER, over_seeds, runs
 from cascade.figures.setup import Setup
-from cascade.sweeps.distributions import TTFT_EDGES_S
+from cascade.runs.jobs import TTFT_EDGES_S
 
 TITLE = "Figure 9. Time to first token, by class"
 HAS_OPERATING_POINT = True

@@ -3,9 +3,9 @@
 import altair as alt
 import polars as pl
 
-from cascade.display.numbers import index
-from cascade.figures import plotting
-from cascade.figures.plotting import Chart
+from cascade.charts import marks as plotting
+from cascade.charts.labels import index
+from cascade.charts.marks import Chart
 from cascade.figures.recipe import IS_BLIND, IS_QWEN, LLAMA_405B, Measures, Numbers, by_policy, each, leads
 from cascade.figures.runs import CLUSTER, SERIES, over_seeds, runs, summaries
 from cascade.figures.setup import Setup

@@ -3,9 +3,9 @@
 import polars as pl
 
 from cascade import catalog
-from cascade.display.numbers import count
-from cascade.figures import plotting
-from cascade.figures.plotting import Chart
+from cascade.charts import marks as plotting
+from cascade.charts.labels import count
+from cascade.charts.marks import Chart
 from cascade.figures.recipe import IS_QWEN, Measures, Numbers, by_policy, each, overall
 from cascade.figures.runs import SERIES, over_seeds, runs
 from cascade.figures.setup import Setup

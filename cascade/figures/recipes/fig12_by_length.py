@@ -2,8 +2,8 @@
 
 import polars as pl
 
-from cascade.figures import plotting
-from cascade.figures.plotting import Chart
+from cascade.charts import marks as plotting
+from cascade.charts.marks import Chart
 from cascade.figures.recipe import IS_BLIND, Measures, Numbers, by_policy, each
 from cascade.figures.runs import SERIES, over_seeds, runs
 from cascade.figures.setup import Setup

@@ -3,12 +3,22 @@
 import altair as alt
 import polars as pl
 
-from cascade.display.numbers import ratio
-from cascade.figures import plotting
-from cascade.figures.plotting import Chart
+from cascade.charts import marks as plotting
+from cascade.charts.labels import ratio
+from cascade.charts.marks import Chart
 from cascade.figures.recipe import IS_BLIND, IS_QWEN, Measures, Numbers, by_policy, each, span
-from cascade.figures.rising_load import IS_HEAVIEST, IS_LIGHTEST, LOAD_STEP, rate_axis, rising_load, with_rate
-from cascade.figures.runs import over_seeds, runs, summaries, with_goodput_ratio
+from cascade.figures.runs import (
+    IS_HEAVIEST,
+    IS_LIGHTEST,
+    LOAD_STEP,
+    over_seeds,
+    rate_axis,
+    rising_load,
+    runs,
+    summaries,
+    with_goodput_ratio,
+    with_rate,
+)
 from cascade.figures.setup import Setup
 
 TITLE = "Figure 14. Goodput and SLO violations as the load rises"

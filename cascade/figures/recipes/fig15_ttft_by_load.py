@@ -2,12 +2,11 @@
 
 import polars as pl
 
-from cascade.display.numbers import duration
-from cascade.figures import plotting
-from cascade.figures.plotting import Chart
+from cascade.charts import marks as plotting
+from cascade.charts.labels import duration
+from cascade.charts.marks import Chart
 from cascade.figures.recipe import IS_BLIND, IS_QWEN, Measures, Numbers, by_policy, each
-from cascade.figures.rising_load import IS_HEAVIEST, LOAD_STEP, rate_axis, rising_load, with_rate
-from cascade.figures.runs import CLUSTER, over_seeds, runs
+from cascade.figures.runs import CLUSTER, IS_HEAVIEST, LOAD_STEP, over_seeds, rate_axis, rising_load, runs, with_rate
 from cascade.figures.setup import Setup
 
 TITLE = "Figure 15. Time to first token as the load rises"

@@ -4,10 +4,10 @@ import altair as alt
 import polars as pl
 
 from cascade import catalog
-from cascade.display.numbers import ratio
-from cascade.figures import plotting
+from cascade.charts import marks as plotting
+from cascade.charts.labels import ratio
+from cascade.charts.marks import Chart
 from cascade.figures.capacities import OVERLOAD, Case, capacities, cases_of, overloaded
-from cascade.figures.plotting import Chart
 from cascade.figures.recipe import QWEN, Numbers, by_policy, span
 from cascade.figures.runs import over_seeds
 from cascade.figures.setup import Setup

@@ -3,10 +3,10 @@
 import altair as alt
 import polars as pl
 
-from cascade.display.numbers import duration, index, percent
-from cascade.figures import plotting
+from cascade.charts import marks as plotting
+from cascade.charts.labels import duration, index, percent
+from cascade.charts.marks import Chart
 from cascade.figures.capacities import OVERLOAD, cases_of, geometric_mean, overloaded
-from cascade.figures.plotting import Chart
 from cascade.figures.recipe import Numbers, by_policy
 from cascade.figures.runs import SERIES, over_seeds
 from cascade.figures.setup import Setup

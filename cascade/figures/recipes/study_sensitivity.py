@@ -3,9 +3,9 @@
 import altair as alt
 import polars as pl
 
-from cascade.display.numbers import duration
-from cascade.figures import plotting
-from cascade.figures.plotting import Chart
+from cascade.charts import marks as plotting
+from cascade.charts.labels import duration
+from cascade.charts.marks import Chart
 from cascade.figures.recipe import Numbers, by_policy
 from cascade.figures.runs import SERIES, Labels, over_seeds, runs, summaries
 from cascade.figures.setup import Setup

@@ -6,15 +6,15 @@ import altair as alt
 import numpy as np
 import polars as pl
 
-from cascade.display.numbers import index
-from cascade.experiment import trace_of
-from cascade.figures import plotting
-from cascade.figures.plotting import Chart
+from cascade.backends.experiment import trace_of
+from cascade.charts import marks as plotting
+from cascade.charts.labels import index
+from cascade.charts.marks import Chart
 from cascade.figures.recipe import Numbers, by_policy
 from cascade.figures.runs import SERIES, Run, over_seeds, scenarios, summaries
 from cascade.figures.setup import Setup
+from cascade.runs.batch import run_or_raise
 from cascade.scenario import Scenario
-from cascade.sweeps.batch import run_or_raise
 from cascade.traces.trace import Trace, conversations, random_stream
 
 TITLE = "Study. One tenant floods the cluster"

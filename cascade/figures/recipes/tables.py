@@ -8,10 +8,10 @@ import numpy as np
 import polars as pl
 
 from cascade import catalog
-from cascade.display.numbers import ratio
-from cascade.experiment import Experiment, derived_targets, prepare, trace_of
-from cascade.figures import plotting
-from cascade.figures.plotting import Chart
+from cascade.backends.experiment import Experiment, derived_targets, prepare, trace_of
+from cascade.charts import marks as plotting
+from cascade.charts.labels import ratio
+from cascade.charts.marks import Chart
 from cascade.figures.recipe import Measures, Numbers, each, span
 from cascade.figures.setup import Setup
 from cascade.profiles.models import load_model

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from cascade import metrics, storage
+from cascade import storage
+from cascade.backends import metrics
+from cascade.backends.experiment import Experiment
 from cascade.errors import CascadeError, CascadeWarning
-from cascade.experiment import Experiment
 from cascade.live.client.server import Answer
 from cascade.live.decisions import load_decisions
 from cascade.records import RESUMING
 from cascade.result import LIVE_CAUSES, Result
-from cascade.simulation import provenance
+from cascade.runs.simulation import provenance
 
 _HITS = ("hbm_tokens", "dram_tokens", "nvme_tokens")
 _OF_THE_FIRST_TOKEN = ("budget_s", "restore_s", "preempt_s", "prefill_s")

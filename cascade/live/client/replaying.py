@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cascade import storage
+from cascade.backends.experiment import Experiment, prepare
 from cascade.errors import CascadeError, CascadeWarning
-from cascade.experiment import Experiment, prepare
 from cascade.live.client.measurements import Recording, measured_result
 from cascade.live.client.prompts import prompt_of
 from cascade.live.client.server import Answer, Server, connect, run_to_end

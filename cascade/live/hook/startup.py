@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from vllm.v1.core.sched.request_queue import RequestQueue
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from cascade.backends.experiment import policy_state
 from cascade.errors import CascadeError
-from cascade.experiment import policy_state
 from cascade.live.config import Config
 from cascade.live.hook.intake import Intake
 from cascade.live.hook.observer import Observer

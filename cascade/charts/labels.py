@@ -1,0 +1,73 @@
+"""Figures as people read them."""
+
+from pathlib import Path
+from typing import Any
+
+from cascade.errors import printable
+from cascade.result import Result
+from cascade.scenario import Scenario
+
+
+def percent(fraction: float) -> str:
+    return "<0.1%" if 0 < fraction < 0.0005 else f"{fraction:.1%}"
+
+
+def ratio(factor: float) -> str:
+    return f"{factor:.2f}×" if factor < 99.5 else f"{factor:,.0f}×"
+
+
+def index(value: float) -> str:
+    return f"{value:.3f}"
+
+
+def count(value: float) -> str:
+    return f"{value:,.0f}"
+
+
+def duration(seconds: float) -> str:
+    if abs(seconds) < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
+    return f"{seconds:.3g} s" if seconds < 999.5 else f"{seconds:,.0f} s"
+
+
+STAND_IN = "synthetic stand-in"
+
+
+def short_name(name: str, is_stand_in: bool) -> str:
+    return printable(Path(name).name) + (f" ({STAND_IN})" if is_stand_in else "")
+
+
+def trace_name(name: str, is_stand_in: bool, scenario: Scenario) -> str:
+    changes = {
+        f"from {scenario.start_s:g} s": scenario.start_s > 0,
+        f"{100 * scenario.sample:g}% sample": scenario.sample < 1,
+        f"lengths × {scenario.length_scale:g}": scenario.length_scale != 1,
+    }
+    return ", ".join([short_name(name, is_stand_in), *(change for change, is_made in changes.items() if is_made)])
+
+
+def trace_label(result: Result) -> str:
+    return trace_name(result.summary["trace"], result.summary["stand_in"], result.scenario)
+
+
+def cluster_name(scenario: Scenario, provenance: dict[str, Any]) -> str:
+    if "served_model" in provenance:
+        return printable(f"{provenance['served_model']}, simulated from {Path(scenario.hardware).name}")
+    return printable(f"{scenario.model} on {scenario.hardware}")
+
+
+def deployment_label(result: Result) -> str:
+    if "live" in result.provenance:
+        return printable(f"{result.provenance['live']['model']}, measured on a running vLLM")
+    backend = ", simulated by Vidur" if "vidur" in result.provenance["versions"] else ""
+    return f"{result.scenario.instances} × {cluster_name(result.scenario, result.provenance)}{backend}"
+
+
+def assumptions(provenance: dict[str, Any], is_stand_in: bool) -> list[str]:
+    notes = [f"The trace is a {STAND_IN} for the paper's, not recorded traffic."] if is_stand_in else []
+    notes += [f"The trace reader {note}." for note in provenance["trace_notes"]]
+    if provenance["assumed_figures"] and "live" not in provenance:
+        notes.append(f"Assumed hardware figures: {', '.join(provenance['assumed_figures'])}.")
+    if "extrapolation" in provenance:
+        notes.append(provenance["extrapolation"])
+    return notes

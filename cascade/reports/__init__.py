@@ -1,1 +1,0 @@
-"""Notebooks to reports: a page for each, and an index with the scorecard."""

@@ -1,0 +1,132 @@
+"""What a cached run keeps of its requests. The whole table would take thousands of times the room."""
+
+import dataclasses
+import os
+import pickle
+import threading
+from collections.abc import Generator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from cascade import catalog
+from cascade.backends.experiment import Experiment, assemble, trace_of
+from cascade.errors import CascadeError
+from cascade.estimator import fill_alone_s
+from cascade.profiles.deployment import Deployment, deploy
+from cascade.progress import Progress
+from cascade.runs.simulation import run_experiment
+from cascade.scenario import LOADING_FIELDS, Scenario
+from cascade.scheduler.hooks import Hooks
+from cascade.scheduler.policies import compile_policy
+from cascade.traces.trace import Trace
+
+PERCENTILES = (*range(1, 100), 99.5, 99.9)
+# A millisecond to a day, five bins to a factor of ten. The outer bins take what lies beyond.
+TTFT_EDGES_S = np.logspace(-3, 5, 41)
+
+
+def distributions(experiment: Experiment, requests: pl.DataFrame) -> dict[str, Any]:
+    served = requests.select("class", "input_tokens", "ttft_s", "ttft_slo_s", "queue_s", "warmup")
+    served = served.filter(~pl.col("warmup"), pl.col("ttft_s").is_not_null())
+    tokens, alone_s = served["input_tokens"].to_numpy().copy(), np.empty(len(served))
+    fill_alone_s(experiment.new_policy_state(), tokens, np.zeros_like(tokens), alone_s)
+    by_class = served.select("class", "ttft_s").partition_by("class", as_dict=True)
+    return {
+        "queue_s": _percentiles(served["queue_s"].to_numpy()),
+        "intrinsic_budget_s": _percentiles(served["ttft_slo_s"].to_numpy() - alone_s),
+        "ttft_by_class": {name: _ttft(part["ttft_s"].to_numpy()) for (name,), part in sorted(by_class.items())},
+    }
+
+
+def _ttft(seconds: np.ndarray) -> dict[str, Any]:
+    counts, _ = np.histogram(np.clip(seconds, TTFT_EDGES_S[0], TTFT_EDGES_S[-1]), TTFT_EDGES_S)
+    p50_s, p99_s = np.percentile(seconds, [50, 99]).tolist()
+    return {"counts": counts.tolist(), "p50_s": p50_s, "p99_s": p99_s}
+
+
+def _percentiles(values: np.ndarray) -> list[float]:
+    # Sorting first is several times quicker than selecting so many ranks.
+    return [float(f"{value:.5g}") for value in np.percentile(np.sort(values), PERCENTILES)] if len(values) else []
+
+
+Outcome = dict[str, Any]  # `summary`, `provenance` and `distributions`; or else `error`
+
+_LOADING = threading.Lock()
+
+
+class Job(NamedTuple):
+    key: str
+    scenario: Scenario
+    trace_checksum: str | None  # when the key was made
+
+    @property
+    def source(self) -> tuple[Scenario, str | None]:
+        """Equal for the jobs that load the same trace."""
+        fields = {name: getattr(self.scenario, name) for name in LOADING_FIELDS}
+        if not catalog.is_drawn(self.scenario.trace, self.scenario.paper_traces):
+            fields["seed"] = 0
+        return Scenario.model_construct(**fields), self.trace_checksum
+
+    def load_trace(self) -> Trace:
+        with _LOADING:  # so that threads do not all load the same one
+            return _loaded(*self.source)
+
+
+def carry_out(job: Job, trace: Trace, deployment: Deployment, report: Progress, pickled_policy: bytes = b"") -> Outcome:
+    experiment = assemble(job.scenario, trace, deployment)
+    if pickled_policy:
+        experiment = dataclasses.replace(experiment, own_hooks=_unpickled_hooks(pickled_policy))
+    result = run_experiment(experiment, report)
+    return {
+        "summary": result.summary,
+        "provenance": result.provenance,
+        "distributions": distributions(experiment, result.requests),
+    }
+
+
+def failure(error: BaseException) -> Outcome:
+    return {"error": str(error) if isinstance(error, CascadeError) else f"{type(error).__name__}: {error}"}
+
+
+@lru_cache(maxsize=2)
+def _loaded(source: Scenario, checksum: str | None) -> Trace:
+    trace = trace_of(source)
+    if checksum not in (None, trace.checksum):
+        raise CascadeError(f"{trace.name} changed during the sweep. Run the sweep again.")
+    return trace
+
+
+@lru_cache(maxsize=16)
+def _unpickled_hooks(pickled_policy: bytes) -> Hooks:
+    return compile_policy(pickle.loads(pickled_policy))
+
+
+def run_on_threads(jobs: Sequence[Job], workers: int | None) -> Generator[tuple[Job, Outcome], None, None]:
+    """Each job's outcome as it ends. Closing the generator stops those that still run."""
+    stopping = threading.Event()
+
+    def stop_if_asked(ended: int) -> None:
+        if stopping.is_set():
+            raise CancelledError
+
+    def attempt(job: Job) -> tuple[Job, Outcome]:
+        try:
+            return job, carry_out(job, job.load_trace(), deploy(job.scenario), stop_if_asked)
+        except Exception as error:
+            return job, failure(error)
+
+    pool = ThreadPoolExecutor(workers or usable_cores())
+    try:
+        for future in as_completed([pool.submit(attempt, job) for job in jobs]):
+            yield future.result()
+    finally:
+        stopping.set()
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,66 @@
+"""A run's key in the cache: its scenario, the content of its files, and the code that simulates it."""
+
+import hashlib
+import json
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from cascade import catalog, locations
+from cascade.profiles.models import config_path
+from cascade.scenario import Scenario, depends_on_seed, scenario_fields
+from cascade.scheduler.policies import snapshot_of
+from cascade.traces.cache import checksum_at
+from cascade.traces.loading import checksum_of
+from cascade.traces.trace import Trace
+
+# These only ask for runs or show them. Any other file, new ones too, counts as able to change a run.
+_BYSTANDERS = {
+    "charts",
+    "cli",
+    "figures",
+    "live",
+    "notebooks",
+    "widgets",
+    "claims.yaml",
+}
+
+
+@cache
+def code_version(package: Path = locations.PACKAGE, data: Path = locations.DATA) -> str:
+    digest = hashlib.sha256(np.__version__.encode())  # its random streams make the stand-ins
+    for root, patterns in ((package, ["*.py"]), (data, ["*.yaml", "*.json"])):
+        for path in sorted(path for pattern in patterns for path in root.rglob(pattern)):
+            if path.relative_to(root).parts[0] not in _BYSTANDERS:
+                digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
+    return digest.hexdigest()[:16]
+
+
+class Keys:
+    """Makes the keys of one batch, reading each of its files once."""
+
+    def __init__(self) -> None:
+        self._checksum = cache(checksum_at)
+
+    def of(self, scenario: Scenario, purpose: str = "run") -> str:
+        fields, snapshot = scenario_fields(scenario), snapshot_of(scenario.policy)
+        trace = self.trace_checksum(scenario)
+        if not (depends_on_seed(scenario) or scenario.qps or catalog.is_drawn(fields["trace"], fields["paper_traces"])):
+            del fields["seed"]  # qps may draw a file's arrivals
+        parts = {
+            "purpose": purpose,
+            "code": code_version(),
+            "scenario": fields,
+            "trace": trace,
+            "model": scenario.model in catalog.model_names() or self._checksum(config_path(scenario.model)),
+            "hardware": scenario.hardware in catalog.hardware_names() or self._checksum(scenario.hardware),
+            "policy": snapshot and snapshot.fingerprint,
+        }
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+    def trace_checksum(self, scenario: Scenario) -> str | None:
+        """None for a stand-in's name: the seed and the code settle its content."""
+        if isinstance(scenario.trace, Trace):
+            return scenario.trace.checksum
+        return checksum_of(scenario.trace, scenario.paper_traces, self._checksum)

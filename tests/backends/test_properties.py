@@ -1,0 +1,133 @@
+"""What must hold in every run."""
+
+import copy
+import io
+
+import numpy as np
+import polars as pl
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from random_cases import random_case, write_rows
+
+import cascade
+from cascade import catalog
+from cascade.backends.experiment import prepare
+from cascade.backends.native.driver import compile_engine
+from cascade.backends.native.state import FINISHED, new_cluster
+from cascade.compiler import new_table
+from cascade.kv.state import HBM
+from cascade.records import NOBODY, Request
+from cascade.scheduler import queue
+from cascade.scheduler.steps import LARGEST_CHUNK, fixed_chunk
+
+seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
+cases = st.tuples(st.integers(1000, 10**6), st.sampled_from(tuple(catalog.policy_names)))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("cases")
+
+
+@seeded
+@given(cases)
+def test_tokens_are_conserved_and_the_parts_of_ttft_add_up(folder, case):
+    rows, scenario = random_case(*case, folder)
+    result = cascade.simulate(scenario)
+    table, summary = result.requests, result.summary
+    completed = table.filter(pl.col("cause").ne_missing("rejected"))
+    assert table["input_tokens"].to_list() == [row["input_length"] for row in rows]
+    assert (summary["completed"], summary["completed"] + summary["rejected"]) == (len(completed), len(rows))
+    assert (completed["generated_tokens"] == completed["output_tokens"]).all()
+    assert (table["hbm_tokens"] + table["dram_tokens"] + table["nvme_tokens"] < table["input_tokens"]).all()
+    parts = completed.select("queue_s", "restore_s", "preempt_s", "prefill_s").to_numpy()
+    assert (parts >= 0).all()
+    assert parts.sum(axis=1) == pytest.approx(completed["ttft_s"].to_numpy(), abs=1e-9)
+
+
+def check_integrity(cluster, most_step_tokens):
+    """Recount every cache from its copies, without trusting the running totals."""
+    kv, now_s = cluster.kv, cluster.clock.now_s
+    for cache in kv.caches.flat:
+        blocks, index = 0, kv.copies[cache.ring].newer
+        while index != cache.ring:
+            assert kv.copies[index].blocks > 0 == kv.copies[index].pins
+            blocks, index = blocks + kv.copies[index].blocks, kv.copies[index].newer
+        assert blocks == cache.evictable_blocks
+        assert 0 <= cache.pinned_blocks <= cache.capacity_blocks - blocks
+    # A link that has carried more than its speed allows would have been busy for longer than has passed.
+    assert (kv.links["busy_s"] <= np.maximum(kv.links["free_at_s"], now_s) + 1e-9).all()
+    for instance, worker in zip(cluster.instances, cluster.workers, strict=True):
+        chunks = cluster.requests["chunk_tokens"][cluster.prefills[instance.index, : worker.chunks]]
+        assert instance.decodes + instance.prefills <= cluster.state.max_batch_size
+        assert instance.decodes + chunks.sum() <= most_step_tokens
+
+
+@settings(seeded, max_examples=15)
+@given(cases)
+def test_no_tier_or_link_exceeds_its_size_and_every_request_ends_once(folder, case):
+    experiment = prepare(random_case(*case, folder, count=30)[1])
+    cluster = new_cluster(experiment)
+    advance, hooks = compile_engine(cluster), experiment.hooks
+    ended_at = {}
+    most_step_tokens = cluster.state.chunk_size if hooks.chunk_size is fixed_chunk else LARGEST_CHUNK
+    while cluster.clock.ended < len(cluster.requests):
+        advance(cluster, hooks, 5)
+        check_integrity(cluster, most_step_tokens)
+        ended = np.flatnonzero(cluster.ledgers["phase"] >= FINISHED)
+        assert len(ended) == cluster.clock.ended
+        for index in ended:
+            assert ended_at.setdefault(index, at := cluster.ledgers[index].last_token_s) == at
+    assert not cluster.kv.caches[HBM]["pinned_blocks"].any()
+    assert not cluster.kv.copies["pins"].any()
+    assert not cluster.instances["pending_tokens"].any()
+
+
+def test_the_same_seed_gives_the_same_bytes():
+    def parquet(seed):
+        cascade.traces.stand_ins.stand_in.cache_clear()
+        scenario = cascade.Scenario(trace="reasoning-heavy", instances=1, duration_s=400, seed=seed)
+        buffer = io.BytesIO()
+        cascade.simulate(scenario).requests.write_parquet(buffer)
+        return buffer.getvalue()
+
+    assert parquet(1) == parquet(1) != parquet(2)
+
+
+@seeded
+@given(cases, st.integers(0, 49), st.integers(1, 200))
+def test_an_output_length_changes_nothing_before_its_request_ends(folder, case, index, extra_tokens):
+    rows, scenario = random_case(*case, folder)
+    longer = copy.deepcopy(rows)
+    longer[index]["output_length"] += extra_tokens
+    before = cascade.simulate(scenario).requests
+    after = cascade.simulate(scenario.replace(trace=write_rows(folder / "longer.jsonl", longer))).requests
+
+    ends_s = before["end_s"][index]
+    started = before["arrival_s"] + before["ttft_s"] < ends_s
+    assume(started.any())
+    decisions = ["instance", "budget_s", "ttft_s", "queue_s", "restore_s", "hbm_tokens", "dram_tokens", "nvme_tokens"]
+    assert before.filter(started).select(decisions).equals(after.filter(started).select(decisions))
+    ended = before["end_s"] < ends_s
+    assert before.filter(ended).equals(after.filter(ended))
+
+
+def test_a_policy_has_no_output_length_to_read():
+    assert not [name for name in new_table(Request, 1).dtype.names if "output" in name]
+
+
+@seeded
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 5), st.booleans()), max_size=60))
+def test_a_queue_yields_in_rank_order_whatever_is_removed_from_it(entries):
+    ranks, first, inside = new_table(queue.Rank, len(entries) + 1), NOBODY, []
+    for index, (tier, key, removes) in enumerate(entries):
+        ranks[index].tier, ranks[index].key = tier, key
+        first = queue.push(ranks, first, index)
+        inside.append((tier, key, index))
+        if removes:
+            first = queue.remove(ranks, first, inside.pop(key % len(inside))[-1])
+    for *_, index in sorted(inside):
+        assert first == index
+        first = queue.remove(ranks, first, first)
+    assert first == NOBODY

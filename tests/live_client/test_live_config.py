@@ -1,0 +1,106 @@
+"""The operator's config, and what becomes of whatever a client asks for."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cascade import CascadeError
+from cascade.live.config import ClientTargets, load_config
+from cascade.live.targets import choose
+
+FORMATS = Path(__file__).parents[1] / "formats/v1"
+CONFIG = load_config(FORMATS / "cascade.yaml")
+LEAST = "hardware: h100\nslo: {default: {ttft_s: 5}}\n"
+
+
+def test_version_1_opens_with_its_paths_starting_at_its_folder():
+    assert (CONFIG.hardware, CONFIG.decision_log) == (str(FORMATS / "server.json"), str(FORMATS / "decisions.jsonl"))
+    scenario = CONFIG.scenario()
+    assert (scenario.guardband, scenario.tier2_share, scenario.nvme_gb_per_s, scenario.chunk_size) == (
+        1.2,
+        0.01,
+        3,
+        128,
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "a mapping of fields"),
+        ("slo: [", "Not valid YAML"),
+        ("hardware: h100", "slo is missing"),
+        (LEAST + "polcy: edf", "Did you mean 'policy'?"),
+        (LEAST + "policy: cascad", "Did you mean 'cascade'?"),
+        (LEAST + "default_class: defualt", "Did you mean 'default'?"),
+        (LEAST + "policy: shed", "no way to turn a request away"),
+        (LEAST + "policy: cascade-plus", "slo.default needs a tpot_s"),
+        (LEAST + "guardband: 0.5", "guardband: should be greater than or equal to 1"),
+        (LEAST + "tier2_share: 0", "tier2_share: should be greater than 0"),
+        (LEAST + "client_targets: {min_s: 9, max_s: 3}", "min_s (9) is above max_s (3)"),
+        (LEAST + "format_version: 2", "Upgrade cascade-serving"),
+        (LEAST + "decision_log: ~no-such-user/log", "home directory"),
+        ("hardware: h100\nslo: {chat: {ttft_s: 5}}", "name one of its classes as default_class"),
+        ("hardware: h100\nslo: {default: {tpot_s: 5}}", "slo.default needs a ttft_s"),
+        ("hardware: h100\nslo: {default: {ttft_s: .nan}}", "should be a finite number"),
+        ("hardware: h100\nslo: {default: 5}", "slo.default"),
+        ("hardware: !!python/object/apply:os.getpid []", "Not valid YAML"),
+    ],
+)
+def test_a_bad_config_names_the_file_and_the_cause(tmp_path, text, message):
+    (path := tmp_path / "cascade.yaml").write_text(text)
+    with pytest.raises(CascadeError, match=f"cascade.yaml: .*{re.escape(message)}"):
+        load_config(path)
+
+
+@pytest.mark.parametrize(
+    ("xargs", "expected"),
+    [
+        (None, ("batch", 60, "missing")),
+        ({"other": 1}, ("batch", 60, "missing")),
+        ({"cascade_class": "chat"}, ("chat", 2, None)),
+        ({"cascade_class": "Chat"}, ("batch", 60, "unknown_class")),
+        ({"cascade_class": ["chat"]}, ("batch", 60, "unknown_class")),
+        ({"cascade_ttft_s": 7}, ("batch", 7, None)),
+        ({"cascade_class": "chat", "cascade_ttft_s": "1.5"}, ("chat", 1.5, None)),
+        ({"cascade_ttft_s": 0.01}, ("batch", 0.5, "clamped_target")),
+        ({"cascade_ttft_s": 500}, ("batch", 120, "clamped_target")),
+        *(
+            ({"cascade_class": "chat", "cascade_ttft_s": value}, ("chat", 2, "invalid_target"))
+            for value in (-1, 0, "nan", float("inf"), 1e300, 10**400, "soon", [1], True)
+        ),
+    ],
+)
+def test_what_a_client_gets(xargs, expected):
+    assert choose(CONFIG, xargs) == expected
+
+
+def test_the_operator_can_forbid_own_targets():
+    config = CONFIG.model_copy(update={"client_targets": ClientTargets(allow=False)})
+    assert choose(config, {"cascade_class": "chat", "cascade_ttft_s": 1}) == ("chat", 2, "forbidden_target")
+
+
+VALUES = st.recursive(st.none() | st.booleans() | st.integers() | st.floats() | st.text(), st.lists, max_leaves=3)
+
+
+@settings(derandomize=True, database=None)
+@given(VALUES, VALUES)
+def test_any_values_give_a_known_class_and_a_target_within_bounds(name, target):
+    choice = choose(CONFIG, {"cascade_class": name, "cascade_ttft_s": target})
+    assert choice.class_name in CONFIG.slo
+    assert 0.5 <= choice.ttft_s <= 120
+
+
+def test_without_vllm_the_package_imports_lightly_and_the_hook_says_what_to_install():
+    script = (
+        "import sys, cascade.live; print({'altair', 'IPython', 'numba', 'papermill'} & set(sys.modules));"
+        "cascade.live.CascadeScheduler"
+    )
+    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert finished.stdout == "set()\n"
+    assert 'needs vllm. In Cascade\'s folder, run: pip install ".[live]"' in finished.stderr

@@ -1,0 +1,110 @@
+"""Sweeps on a real scheduler and two worker processes, none of which can see the user's files."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import pytest
+from distributed import Client
+from polars.testing import assert_frame_equal
+
+import cascade
+from cascade import locations
+from cascade.runs import on_dask
+
+
+class Cluster(NamedTuple):
+    client: Client
+    workers: dict[str, subprocess.Popen]  # by name
+
+
+@pytest.fixture
+def cluster(tmp_path, empty_cache):
+    elsewhere = tmp_path / "elsewhere"
+    elsewhere.mkdir()
+    contact = elsewhere / "scheduler.json"
+    local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0", "--scheduler-file", contact]
+    with contextlib.ExitStack() as stack:
+
+        def start(*arguments):
+            command = [sys.executable, "-m", "dask", *arguments, *local]
+            process = stack.enter_context(
+                subprocess.Popen(command, cwd=elsewhere, env={**os.environ, "PYTHONPATH": ""})
+            )
+            stack.callback(process.kill)
+            return process
+
+        start("scheduler", "--port", "0")
+        workers = {name: start("worker", "--no-nanny", "--nthreads", "1", "--name", name) for name in ("one", "two")}
+        client = stack.enter_context(Client(scheduler_file=str(contact), timeout=120, set_as_default=False))
+        client.wait_for_workers(2, timeout=120)
+        yield Cluster(client, workers)
+
+
+@pytest.fixture
+def own_files(tmp_path, table_trace, monkeypatch):
+    """By relative paths, which mean nothing where the workers run."""
+    monkeypatch.chdir(tmp_path)
+    table_trace(*((index / 20, 500 + 997 * index % 9000, 1 + index % 300) for index in range(20_000)))
+    shutil.copy(locations.DATA / "hardware" / "gb200.json", "profile.json")
+    shape = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+    (tmp_path / "config.json").write_text(json.dumps({**shape, "num_hidden_layers": 80, "vocab_size": 128256}))
+    return cascade.Scenario(trace="trace.csv", hardware="profile.json", model="config.json", instances=3)
+
+
+def assert_same_results(remote, local):
+    assert remote["error"].to_list() == [None] * len(local)
+    assert_frame_equal(remote.drop("engine_cpu_s"), local.drop("engine_cpu_s"), check_exact=True)
+
+
+def test_results_equal_the_local_ones(cluster, own_files, empty_cache):
+    sign = -1
+    policy = cascade.get_policy("cascade").replace(
+        order=lambda request, instance, state: (0, sign * request.input_tokens)
+    )
+    cascade.register_policy("longest", policy)
+    sign = 1  # too late to count, here or there
+    axes = {"trace": ["trace.csv", "reasoning", cascade.load_trace("trace.csv")], "policy": ["fcfs", "longest"]}
+    remote = cascade.sweep(own_files, axes, scheduler=cluster.client.scheduler.address)
+    assert_same_results(remote, cascade.sweep(own_files, axes, cache=False))
+    assert_frame_equal(remote, cascade.sweep(own_files, axes))  # cached here, CPU times and all
+
+
+def test_a_worker_killed_midway_loses_nothing(cluster, own_files, empty_cache):
+    axes = {"load": [1 + step / 10 for step in range(20)], "policy": ["fcfs", "cascade"]}
+    with ThreadPoolExecutor(1) as background:
+        sweeping = background.submit(cascade.sweep, own_files, axes, scheduler=cluster.client)
+        while len(list(empty_cache.glob("*.run"))) < 4 and not sweeping.done():
+            time.sleep(0.01)
+        cluster.workers["one"].kill()
+        assert len(list(empty_cache.glob("*.run"))) < 36, "the sweep was all but over"
+        remote = sweeping.result(timeout=300)
+    assert cluster.client.status == "running"
+    assert_same_results(remote, cascade.sweep(own_files, axes, cache=False))
+
+
+def test_failures_are_reported_run_by_run(cluster, own_files, monkeypatch):
+    with pytest.warns(cascade.CascadeWarning, match="3 of 4 runs failed"):
+        table = cascade.sweep(own_files, warmup_s=[0, 1e6], tensor_parallel=[4, 3], scheduler=cluster.client)
+    assert table["error"][0] is None
+    assert "do not divide" in table["error"][1]
+    assert "Shorten the warm-up" in table["error"][2]
+
+    monkeypatch.setattr(on_dask, "code_version", lambda: "older")
+    with pytest.warns(cascade.CascadeWarning, match="another version of Cascade"):
+        cascade.sweep(own_files, load=[2], scheduler=cluster.client)
+
+
+def test_an_address_where_nobody_answers(empty_cache, monkeypatch):
+    monkeypatch.setattr(on_dask, "_CONNECT_TIMEOUT_S", 0.5)
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        with pytest.raises(cascade.CascadeError, match="No Dask scheduler answers"):
+            cascade.sweep(cascade.Scenario(trace="reasoning"), scheduler=f"127.0.0.1:{ours.getsockname()[1]}")

@@ -1,0 +1,148 @@
+"""Simulated against measured: the accuracy on real GPUs' runs, and the reading of users' own."""
+
+import json
+
+import polars as pl
+import pytest
+from layer_tables import write_layer_tables
+from typer.testing import CliRunner
+
+import cascade
+from cascade.cli.app import app
+from cascade.runs.validation import SHIPPED_POINTS
+
+ROWS = [(0.0, 900, 20), (0.01, 3000, 40), (0.02, 500, 1), (0.5, 2000, 30)]
+SERVER = {"hardware": "h100", "model": "llama3.1-8b"}
+AS_VALIDATED = {"tensor_parallel": 1, "weights": "bf16", "kv_dtype": "bf16", "chunk_size": 2048, "policy": "fcfs"}
+POINTS_HEADER = "hardware,model,tensor_parallel,concurrency,input_tokens,output_tokens,ttft_ms,tpot_ms"
+
+
+def test_the_closed_loop_points_are_within_their_targets():
+    (points,) = cascade.validate(SHIPPED_POINTS).summary
+    assert points["rows"] == 165
+    assert points["tpot_median_absolute_error"] <= 0.07
+    assert points["tpot_p90_absolute_error"] <= 0.20
+
+
+@pytest.mark.parametrize("name", ["rtx4090-llama3.1-8b", "rtxpro6000-qwen3-32b-tp2"])
+def test_a_run_of_real_requests_is_within_its_targets(reference_data, name):
+    (run,) = cascade.validate(reference_data / "measured" / name).summary
+    assert run["rows"] == 300
+    assert max(abs(run["ttft_mean_error"]), abs(run["ttft_p99_error"])) <= 0.08
+    assert abs(run["tpot_mean_error"]) <= 0.04
+
+
+@pytest.fixture
+def bench(tmp_path, play):
+    """What `vllm bench serve` would save of a server that takes 1.25 times as long as the simulator says."""
+
+    def write(played=None, **changes):
+        times = play(*ROWS, **SERVER, **AS_VALIDATED, **played or {}).requests.fill_null(0)
+        run = {
+            "request_rate": 4.0,
+            "max_concurrency": None,
+            "input_lens": [7, *times["input_tokens"]],
+            "output_lens": [0, *times["output_tokens"]],
+            "start_times": [5000, *(times["arrival_s"] + 5001)],
+            "ttfts": [0, *(times["ttft_s"] * 1.25)],
+            "itls": [[], *([1.25 * gap_s * (count - 1)] for gap_s, count in times["tpot_s", "output_tokens"].rows())],
+            "errors": ["Timeout", *[""] * len(ROWS)],
+        }
+        (tmp_path / "bench.json").write_text(json.dumps(run | changes))
+        return tmp_path / "bench.json"
+
+    return write
+
+
+def check_is_a_fifth_too_fast(validation):
+    (run,) = validation.summary
+    assert [value for name, value in run.items() if "absolute" in name] == pytest.approx([0.2] * 4)
+    assert [run[f"{name}_error"] for name in ("ttft_mean", "ttft_p99", "tpot_mean")] == pytest.approx([-0.2] * 3)
+    return " ".join(run["notes"])
+
+
+def test_a_vllm_bench_file_is_replayed_at_its_start_times(bench):
+    notes = check_is_a_fifth_too_fast(cascade.validate(bench(), **SERVER))
+    assert "having failed or produced nothing: 1." in notes
+    assert "assumed: tensor_parallel 1, weights bf16, kv_dtype bf16, chunk_size 2048" in notes
+
+
+def test_a_vllm_bench_file_with_a_limit_on_clients_is_replayed_in_a_closed_loop(bench):
+    path = bench({"concurrency": 2}, request_rate="inf", max_concurrency=2, start_times=None)
+    check_is_a_fifth_too_fast(cascade.validate(path, **SERVER))
+
+
+def test_arrivals_that_were_not_recorded_are_drawn_and_said_to_be(bench):
+    validation = cascade.validate(bench(start_times=None, request_rate=0.01), **SERVER)
+    assert validation.table["arrival_s"].max() > 30
+    assert "arrivals are drawn at 0.01 a second" in repr(validation)
+
+
+@pytest.mark.parametrize(
+    ("changes", "fields", "message"),
+    [
+        ({}, {}, "does not say what it ran on"),
+        ({}, {"hardware": "h100"}, "Say which model"),
+        ({"ttfts": None}, SERVER, "has no list of ttfts.*--save-detailed"),
+        ({"itls": [[]]}, SERVER, "has 1 itls for 5 input_lens"),
+        ({"ttfts": [0, 1, "soon", 1, 1]}, SERVER, "request 3: ttfts must be a number"),
+        ({"errors": ["failed"] * 5}, SERVER, "succeeded"),
+        ({}, {**SERVER, "max_model_len": 1000}, "exceed HBM or max_model_len"),
+    ],
+)
+def test_a_faulty_recording_is_named(bench, changes, fields, message):
+    with pytest.raises(cascade.CascadeError, match=message) as caught:
+        cascade.validate(bench(**changes), **fields)
+    assert "bench.json" in str(caught.value)
+
+
+def test_a_folder_brings_its_own_times_by_layer_and_its_rows_need_no_order(tmp_path, play):
+    folder = write_layer_tables(tmp_path / "<b>mine")
+    CliRunner().invoke(app, ["profile", "import", str(folder), "--model", "llama3.1-8b", "--out", tmp_path / "p.json"])
+    times = play(*ROWS, model="llama3.1-8b", hardware=tmp_path / "p.json", **AS_VALIDATED).requests
+    times.reverse().select(
+        timestamp=pl.col("arrival_s") * 1000,
+        input_length="input_tokens",
+        output_length="output_tokens",
+        hash_ids=pl.int_ranges(
+            pl.col("input_tokens") * 100, pl.col("input_tokens") * 100 + (pl.col("input_tokens") + 15) // 16
+        ),
+        measured_ttft_ms=pl.col("ttft_s") * 1250,
+        measured_tpot_ms=pl.col("tpot_s") * 1250,
+    ).write_ndjson(folder / "requests.jsonl")
+    validation = cascade.validate(tmp_path / "<b>mine", model="llama3.1-8b")
+    check_is_a_fifth_too_fast(validation)
+    assert "&lt;b&gt;mine: 4 requests" in validation._repr_html_()
+
+
+def test_a_point_is_its_clients_mean_and_columns_set_fields(tmp_path, play):
+    fields = {"model": "llama3.1-8b", "hardware": "h200", "tensor_parallel": 2, "policy": "fcfs", "concurrency": 3}
+    means = play(*[(0, 700, 30)] * 6, **fields, chunk_size=256).summary
+    row = f"h200,llama3.1-8b,2,3,700,30,{1250 * means['ttft_mean_s']},{1250 * means['tpot_mean_s']},256,100,2"
+    (path := tmp_path / "mine.csv").write_text(
+        f"{POINTS_HEADER},chunk_size,shortest_percent,requests_per_client\n{row}"
+    )
+    assert check_is_a_fifth_too_fast(cascade.validate(path)) == "Not recorded, and so assumed: kv_dtype fp8."
+
+    command = ["validate", str(path), "--json", "--out", str(tmp_path / "out")]
+    printed = json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)
+    assert printed == json.loads((tmp_path / "out" / "validation.json").read_text())["sources"]
+    assert pl.read_parquet(tmp_path / "out" / "validation.parquet").equals(cascade.validate(path).table)
+    assert b"Simulated TPOT (ms)" in (tmp_path / "out" / "validation.svg").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("h100,llama3-405b,1,4,100,10,5,5", "does not fit"),
+        ("h1000,llama3-70b,4,4,100,10,5,5", "Did you mean 'h100'"),
+        ("h100,llama3-70b,4,0,100,10,5,5", "a point has 1 to"),
+        ("h100,llama3-70b,4,4,100,10,5", "tpot_ms is missing"),
+        ("h100,,4,4,100,10,5,5", "model is missing"),
+        ("h100,llama3-70b,4,4,1.000,10,5,5", "input_tokens is '1.000', which is ambiguous"),
+    ],
+)
+def test_a_faulty_point_is_named_by_its_line(tmp_path, row, message):
+    (tmp_path / "mine.csv").write_text(f"{POINTS_HEADER}\n\n{row}\n")
+    with pytest.raises(cascade.CascadeError, match=rf"mine\.csv, line 3: .*{message}"):
+        cascade.validate(tmp_path / "mine.csv")
