@@ -15,6 +15,7 @@ dependencies:
   - ipywidgets>=8.1
   - jinja2>=3.1
   - jupyterlab>=4.4
+  - lazy-loader>=0.4
   - nbconvert>=7.16
   - numba>=0.65
   - numpy>=2.2

@@ -1,0 +1,21 @@
+from . import charts as charts
+from . import live as live
+from . import widgets as widgets
+from .errors import CascadeError as CascadeError
+from .errors import CascadeWarning as CascadeWarning
+from .figures.figure import Figure as Figure
+from .result import Result as Result
+from .runs.capacity import capacity as capacity
+from .runs.comparison import Comparison as Comparison
+from .runs.comparison import compare as compare
+from .runs.simulation import simulate as simulate
+from .runs.sweep import sweep as sweep
+from .runs.validation import validate as validate
+from .scenario import Scenario as Scenario
+from .scheduler.policies import Policy as Policy
+from .scheduler.policies import get_policy as get_policy
+from .scheduler.policies import register_policy as register_policy
+from .traces.loading import load_trace as load_trace
+from .traces.trace import Trace as Trace
+
+__version__: str
