@@ -15,7 +15,7 @@ from cpu_worker import rig
 from cpu_worker.in_process import Core
 from measuring import report
 
-from cascade.live.client.prompts import random_tokens
+from cascade.live.client import random_tokens
 
 ENGINE = rig.ENGINE.model_copy(update={"chunk_size": 512, "max_batch_size": 128, "hbm_kv_tokens": 600_000})
 WAITING = 1000

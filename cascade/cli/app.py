@@ -8,11 +8,8 @@ import typer
 
 import cascade
 from cascade.cli import cache, live, profile, trace
-from cascade.cli.capacity import capacity
-from cascade.cli.figures import RepeatedPairs, figures
-from cascade.cli.lab import lab
-from cascade.cli.run import run
-from cascade.cli.validate import validate
+from cascade.cli.notebooks import RepeatedPairs, figures, lab
+from cascade.cli.run import capacity, run, validate
 from cascade.errors import CascadeError, CascadeWarning, printable
 
 USER_ERROR = 2

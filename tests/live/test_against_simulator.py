@@ -10,7 +10,7 @@ from cpu_worker.in_process import Core
 import cascade
 from cascade.backends.experiment import prepare
 from cascade.estimator import attention_pairs, step_s
-from cascade.live.client.prompts import prompt_of
+from cascade.live.client import prompt_of
 
 SLO = {name: {"ttft_s": ttft_s, "tpot_s": 0.45} for name, ttft_s in (("chat", 0.9), ("agent", 2.5), ("default", 8))}
 ROOMY = rig.ENGINE.model_copy(update={"hbm_kv_tokens": 400_000, "max_batch_size": 64})

@@ -16,7 +16,7 @@ from cpu_worker.models import STEP_S, TOKEN_S
 
 import cascade
 from cascade import CascadeError, CascadeWarning, live
-from cascade.live.client import replaying
+from cascade.live import replaying
 
 SLO = {"default": {"ttft_s": 30, "tpot_s": 1}}
 

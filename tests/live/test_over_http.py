@@ -12,8 +12,7 @@ from cpu_worker import rig
 from prometheus_client.parser import text_string_to_metric_families
 
 from cascade.live import load_decisions, serve
-from cascade.live.client.prompts import random_tokens
-from cascade.live.client.server import Metrics
+from cascade.live.client import Metrics, random_tokens
 
 BAD_VALUES = [-1, 0, "nan", float("nan"), float("inf"), 1e300, 2**63, "soon", "", [1, 2], "=1+1\n\x1b[31m"]
 

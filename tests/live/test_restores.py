@@ -10,7 +10,7 @@ from cpu_worker.in_process import Core
 from vllm.v1.request import RequestStatus
 
 from cascade.live import load_decisions
-from cascade.live.client.prompts import random_tokens
+from cascade.live.client import random_tokens
 
 SEEDS = itertools.count()
 NOT_STORED = {"lmcache.max_offload_tokens": 0}

@@ -5,7 +5,7 @@ from cpu_worker import rig
 from cpu_worker.in_process import Core
 
 from cascade.live import load_decisions
-from cascade.live.client.prompts import random_tokens
+from cascade.live.client import random_tokens
 
 
 @pytest.fixture

@@ -12,10 +12,9 @@ import pytest
 import cascade
 from cascade import CascadeError, CascadeWarning, live
 from cascade.backends.experiment import prepare
-from cascade.live.client.measurements import Recording, measured_result
-from cascade.live.client.prompts import prompt_of
-from cascade.live.client.server import Answer, base_url
-from cascade.live.client.step_fit import Measured, fit_steps
+from cascade.live.calibration import Measured, fit_steps
+from cascade.live.client import Answer, base_url, prompt_of
+from cascade.live.replaying import Recording, measured_result
 from cascade.profiles.server import Engine
 
 FORMATS = Path(__file__).parents[1] / "formats/v1"

@@ -10,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cascade import CascadeError
-from cascade.live.config import ClientTargets, load_config
-from cascade.live.targets import choose
+from cascade.live.config import ClientTargets, choose, load_config
 
 FORMATS = Path(__file__).parents[1] / "formats/v1"
 CONFIG = load_config(FORMATS / "cascade.yaml")

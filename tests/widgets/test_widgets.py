@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import cascade
-from cascade.cli.lab import copy_missing_notebooks
+from cascade.cli.notebooks import copy_missing_notebooks
 from cascade.widgets import BudgetExplorer, Inspector, WhatIf
 from cascade.widgets.background import Background
 

@@ -6,12 +6,11 @@ from collections.abc import Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from cascade.live.config import Config
+from cascade.live.config import FALLBACKS, Config
 from cascade.live.decisions import DecisionLog
 from cascade.live.exposition import Exposition
 from cascade.live.hook.rules import Rules
 from cascade.live.hook.tickets import Line, Ticket
-from cascade.live.targets import FALLBACKS
 from cascade.records import RESUMING, TIER_2, UNPLACED
 
 _PUBLISH_EVERY_S = 0.5

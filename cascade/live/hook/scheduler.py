@@ -12,12 +12,11 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.request_queue import FCFSRequestQueue
 from vllm.v1.request import Request, RequestStatus
 
-from cascade.live.config import config_from
+from cascade.live.config import choose, class_facts, config_from
 from cascade.live.hook import startup
 from cascade.live.hook.planner import Plan
 from cascade.live.hook.roll import Roll
 from cascade.live.hook.tickets import Ticket
-from cascade.live.targets import choose, class_facts
 
 logger = init_logger("vllm.cascade")
 

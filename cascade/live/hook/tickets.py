@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from vllm.v1.request import Request as VllmRequest
 
-from cascade.live.targets import Choice, ClassFacts
+from cascade.live.config import Choice, ClassFacts
 from cascade.records import TIER_2, UNPLACED, Request
 
 _START_OF_TIER_2 = ((TIER_2,),)

@@ -1,25 +1,89 @@
-"""Measuring restores: the same prompt again, once its KV has been cleared from the tiers above."""
+"""Timing single prefills, decodes and restores on an idle server."""
 
 import asyncio
+import itertools
+import secrets
 import statistics
 import time
 import warnings
 from collections.abc import Awaitable, Callable
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
 from cascade.errors import CascadeError, CascadeWarning
 from cascade.estimator import prefill_s
-from cascade.live.client.probes import REPEATS, Prober
-from cascade.live.client.server import Server, base_url
-from cascade.live.client.step_fit import Fit
+from cascade.live.client import Answer, Server, base_url, random_tokens
+from cascade.live.config import TARGET_KEY
 from cascade.profiles.fitting import fit_non_negative
-from cascade.profiles.server import Tier, Tiers
+from cascade.profiles.server import Engine, Tier, Tiers
+from cascade.progress import Progress
+from cascade.records import PolicyState
+
+REPEATS = 3
+SILENCE_S = 600.0
+
+_STEADY_STEPS = 24
+_FEWEST_STEPS = 6
+# So loose that the hook, if it is on, restores every hit.
+_XARGS = {TARGET_KEY: 3600}
 
 _PATIENCE_S = 60.0
 # Differences of TTFTs cannot resolve a restore that is quicker than this.
 _RESOLUTION_S = 1e-4
+
+
+class Measured(NamedTuple):
+    kind: Literal["prefill", "decode"]
+    sequences: int
+    tokens: int
+    seconds: float
+
+
+class Prober:
+    def __init__(self, server: Server, report: Progress) -> None:
+        self.server, self._report = server, report
+        self._salt, self._prompts, self._probes = secrets.randbits(48), itertools.count(), itertools.count(1)
+
+    def new_prompt(self, tokens: int) -> list[int]:
+        return random_tokens(tokens, self._salt, next(self._prompts))
+
+    async def ttft_s(self, prompt: list[int]) -> float:
+        (answer,) = await self._ask([prompt], 1)
+        return answer.times_s[0] - answer.sent_s
+
+    async def prefill(self, tokens: int) -> Measured:
+        times_s = [await self.ttft_s(self.new_prompt(tokens)) for _ in range(REPEATS)]
+        return Measured("prefill", 1, tokens, statistics.median(times_s))
+
+    async def decode_step(self, engine: Engine, sequences: int, tokens: int) -> Measured:
+        """Timed between the last sequence's first token and the first one's last, when nothing else is in a step."""
+        prefill_steps = (sequences - 1) * tokens // (engine.chunk_size - sequences + 1)
+        room_tokens = min(engine.max_model_len, engine.hbm_kv_tokens // sequences - engine.block_size) - tokens
+        for patience in (1, 4, 16):
+            output_tokens = min(room_tokens, (prefill_steps + _STEADY_STEPS) * patience)
+            answers = await self._ask([self.new_prompt(tokens) for _ in range(sequences)], output_tokens)
+            start_s, end_s = max(answer.times_s[0] for answer in answers), min(answer.times_s[-1] for answer in answers)
+            steady = [
+                (at_s, count)
+                for at_s, count in zip(answers[0].times_s, answers[0].counts, strict=True)
+                if start_s < at_s <= end_s
+            ]
+            if len(steady) > _FEWEST_STEPS:
+                (first_s, first), (last_s, last) = steady[1], steady[-1]
+                return Measured("decode", sequences, tokens + (first + last) // 2, (last_s - first_s) / (last - first))
+        raise CascadeError(
+            f"{sequences} requests never ran side by side. Is max_batch_size the server's --max-num-seqs?"
+        )
+
+    async def _ask(self, prompts: list[list[int]], output_tokens: int) -> list[Answer]:
+        bodies = [self.server.request_body(prompt, output_tokens, _XARGS) for prompt in prompts]
+        answers = await asyncio.gather(*map(self.server.complete, bodies))
+        for answer in answers:
+            if answer.error:
+                raise CascadeError(f"A probe of {len(prompts[0]):,} tokens failed: {answer.error}")
+        self._report(next(self._probes))
+        return answers
 
 
 class LmCache:
@@ -63,7 +127,9 @@ class LmCache:
         await self._server.query("/cache/clear", "POST", at=self._url)
 
 
-async def measure_tiers(prober: Prober, lmcache: LmCache, fit: Fit, longest_tokens: int) -> Tiers:
+async def measure_tiers(
+    prober: Prober, lmcache: LmCache, state: PolicyState, request_overhead_s: float, longest_tokens: int
+) -> Tiers:
     status = await lmcache.status()
     chunk, has_disk = status["chunk_size"], status["storage_manager"]["num_l2_adapters"] > 0
     lengths = sorted({chunk, max(chunk, (longest_tokens - 1) // chunk * chunk)})
@@ -75,7 +141,7 @@ async def measure_tiers(prober: Prober, lmcache: LmCache, fit: Fit, longest_toke
         repeats_s = await _ttfts_s(prober, lmcache, prompt, from_disk=False)
         from_dram_s, noise_s = statistics.median(repeats_s), max(_RESOLUTION_S, max(repeats_s) - min(repeats_s))
         bytes_per_token = ((await lmcache.dram_bytes())[0] - empty_bytes) / tokens
-        dram_s.append(from_dram_s - fit.overhead_s - prefill_s(fit.state, tokens + 1, tokens, 0, 0))
+        dram_s.append(from_dram_s - request_overhead_s - prefill_s(state, tokens + 1, tokens, 0, 0))
         if has_disk:
             nvme_s.append(statistics.median(await _ttfts_s(prober, lmcache, prompt, from_disk=True)) - from_dram_s)
     if bytes_per_token <= 0:

@@ -1,4 +1,4 @@
-"""A vLLM server, seen over HTTP."""
+"""An HTTP client for a vLLM server, and the synthetic prompts that it sends."""
 
 import asyncio
 import contextlib
@@ -12,14 +12,21 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import aiohttp
+import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from cascade.errors import CascadeError
+from cascade.traces.prefix_tree import NO_RUN
+from cascade.traces.trace import Trace
 
 Value = TypeVar("Value")
 
 _QUERY_TIMEOUT = aiohttp.ClientTimeout(total=60)
+
+# Ordinary tokens in any usual vocabulary: past the special ones, and short of its end.
+_TOKEN_IDS = (1000, 30_000)
+_SHARED, _OWN = range(2)
 
 
 @dataclass
@@ -186,3 +193,22 @@ def _described(error: Exception) -> str:
     if isinstance(error, aiohttp.ClientConnectorError) and error.errno and error.errno > 0:
         return os.strerror(error.errno)
     return str(error) or type(error).__name__
+
+
+def random_tokens(count: int, *seed: int) -> list[int]:
+    tokens: list[int] = np.random.default_rng(seed).integers(*_TOKEN_IDS, count).tolist()
+    return tokens
+
+
+def prompt_of(trace: Trace, index: int, salt: int) -> list[int]:
+    """Another salt gives other tokens, which no cache has seen."""
+    tree, path = trace.prefixes, []
+    run = int(tree.prompt_run[index])
+    while run != NO_RUN:
+        path.append(run)
+        run = int(tree.parent[run])
+    tokens: list[int] = []
+    for run in reversed(path):
+        tokens += random_tokens(int(tree.end_tokens[run]) - len(tokens), salt, _SHARED, run)
+    length = int(trace.input_tokens[index])
+    return tokens[:length] + random_tokens(max(0, length - len(tokens)), salt, _OWN, index)

@@ -1,1 +1,0 @@
-"""What talks to a running server over HTTP."""
