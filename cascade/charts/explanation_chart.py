@@ -1,12 +1,11 @@
 """An explanation's timeline, above its budget as it drains."""
 
-import base64
 from typing import TYPE_CHECKING, Any
 
 import altair as alt
 import polars as pl
 
-from cascade.charts.rendering import as_png, policy_colour, specification
+from cascade.charts.rendering import as_html, policy_colour, specification
 from cascade.runs.replays import STATES
 
 if TYPE_CHECKING:
@@ -67,6 +66,4 @@ def datasets(explanation: "Explanation") -> dict[str, list[dict[str, Any]]]:
 
 
 def as_picture(chart: Any) -> str:
-    png = base64.b64encode(as_png(specification(chart))).decode()
-    size = f'width="{_WIDTH + 200}" style="max-width:100%"'
-    return f'<img alt="The timeline and the budget" {size} src="data:image/png;base64,{png}">'
+    return as_html(specification(chart), "The timeline and the budget", _WIDTH + 200)

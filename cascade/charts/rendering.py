@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import html
 import io
 import itertools
 import json
@@ -36,6 +37,14 @@ def as_svg(spec: Specification) -> bytes:
 
 def as_png(spec: Specification) -> bytes:
     return _png(_svg(json.dumps(spec)))
+
+
+def as_html(spec: Specification, description: str, width: int) -> str:
+    """An image element. It carries the digest of the chart's data, since its pixels depend on the machine's fonts."""
+    return (
+        f'<img alt="{html.escape(description)}" data-chart="{html.escape(_describe(spec))}" width="{width}" '
+        f'style="max-width:100%" src="data:image/png;base64,{base64.b64encode(as_png(spec)).decode()}">'
+    )
 
 
 @lru_cache(maxsize=1)  # a chart is shown, and then saved twice
