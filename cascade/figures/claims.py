@@ -46,9 +46,9 @@ RULE = (
 ).format(**_UNITS)
 
 
-def judge(name: str, recipe: Recipe, setup: Setup) -> list[Entry]:
+def judge(recipe: Recipe, setup: Setup) -> list[Entry]:
     """An entry for each of the figure's claims at each operating point, but for those that the setup does not touch."""
-    claims, policies = catalog.shipped("claims").get(name, {}), (*catalog.PAPER_POLICIES, _LITERAL)
+    claims, policies = catalog.shipped("claims").get(recipe.name, {}), (*catalog.PAPER_POLICIES, _LITERAL)
     setups = {
         point: setup.model_copy(update={"operating_point": point, "policies": policies}) for point in OPERATING_POINTS
     }
@@ -64,7 +64,7 @@ def judge(name: str, recipe: Recipe, setup: Setup) -> list[Entry]:
             entries.append(
                 {
                     "id": key,
-                    "figure": name,
+                    "figure": recipe.name,
                     "operating_point": point,
                     "claim": claim["claim"],
                     "paper": _describe_paper(claim),

@@ -9,13 +9,18 @@ from typing import Any
 import polars as pl
 
 import cascade
-from cascade import storage
-from cascade.charts import marks as plotting
-from cascade.charts import rendering
+from cascade import catalog, storage
+from cascade.charts import labels as numbers
+from cascade.charts import marks, rendering
+from cascade.charts.labels import STAND_IN
 from cascade.charts.listing import Listing, as_csv, list_numbers
-from cascade.figures import claims, setting
-from cascade.figures.recipe import STUDY, Recipe, load_recipe
+from cascade.errors import printable, unknown_name
+from cascade.figures import claims
+from cascade.figures.operating_point import clusters, loads, paper_violation_rate
+from cascade.figures.recipe import STUDY, Recipe, span
+from cascade.figures.recipes import RECIPES
 from cascade.figures.setup import Setup
+from cascade.profiles.deployment import deploy
 
 FORMAT_VERSION = 1
 
@@ -27,9 +32,10 @@ class Figure:
     """Runs what the named figure needs, or finds it in the cache. The parameters are those of its notebook."""
 
     def __init__(self, name: str, **parameters: Any) -> None:
-        self.name = name
-        self._recipe = load_recipe(name)
-        self._setup = _fitted(Setup.checked(parameters), name, self._recipe)
+        if name not in RECIPES:
+            raise unknown_name("figure", name, RECIPES)
+        self.name, self._recipe = name, RECIPES[name]
+        self._setup = _fitted(Setup.checked(parameters), self._recipe)
         self._numbers = self._recipe.tabulate(self._setup)
 
     def __repr__(self) -> str:
@@ -49,9 +55,9 @@ class Figure:
         return list_numbers(self.table)
 
     @cached_property
-    def chart(self) -> plotting.Chart:
-        subtitle = setting.subtitle(self._setup, self._recipe)
-        return plotting.finished(self._recipe.draw(self._numbers, self._setup), self._recipe.TITLE, subtitle)
+    def chart(self) -> marks.Chart:
+        subtitle = _subtitle(self._setup, self._recipe)
+        return marks.finished(self._recipe.draw(self._numbers, self._setup), self._recipe.title, subtitle)
 
     @property
     def conclusion(self) -> str:
@@ -81,7 +87,7 @@ class Figure:
         manifest = {
             "format_version": FORMAT_VERSION,
             "figure": self.name,
-            "title": self._recipe.TITLE,
+            "title": self._recipe.title,
             "setting": self._setting,
             "conclusion": self.conclusion,
             "claims": self._entries,
@@ -93,20 +99,18 @@ class Figure:
 
     @cached_property
     def _setting(self) -> dict[str, str]:
-        return setting.describe(self._setup, self._recipe)
+        return _describe(self._setup, self._recipe)
 
     @cached_property
     def _entries(self) -> list[dict[str, Any]]:
-        return claims.judge(self.name, self._recipe, self._setup)
+        return claims.judge(self._recipe, self._setup)
 
     def _csv(self, table: pl.DataFrame) -> bytes:
         """Each row says what it rests on, since a table travels without its page."""
         stand_ins = [self._setup.trace_label(trace) for trace in self._setup.traces if self._setup.is_stand_in(trace)]
         origin = {"stand_in": pl.col("trace").is_in(stand_ins) if "trace" in table else pl.lit(bool(stand_ins))}
-        if self._recipe.HAS_OPERATING_POINT:
-            point = (
-                {} if hasattr(self._recipe, "OWN_LOAD") else {"operating_point": pl.lit(self._setup.operating_point)}
-            )
+        if self._recipe.has_operating_point:
+            point = {} if self._recipe.own_load else {"operating_point": pl.lit(self._setup.operating_point)}
             origin |= {**point, "quick": pl.lit(self._setup.quick)}
         if self._setup.is_on_vidur:
             origin["backend"] = pl.lit(self._setup.backend)
@@ -114,9 +118,114 @@ class Figure:
         return as_csv(rounded)
 
 
-def _fitted(setup: Setup, name: str, recipe: Recipe) -> Setup:
-    if not recipe.HAS_OPERATING_POINT:  # it simulates next to nothing, so it needs no short window
+def _fitted(setup: Setup, recipe: Recipe) -> Setup:
+    if not recipe.has_operating_point:  # it simulates next to nothing, so it needs no short window
         return setup.model_copy(update={"backend": "native"})
-    if name.startswith(STUDY) and setup.quick and not setup.is_on_vidur:
+    if recipe.name.startswith(STUDY) and setup.quick and not setup.is_on_vidur:
         setup = setup.model_copy(update={"overrides": {"duration_s": _QUICK_STUDY_DURATION_S, **setup.overrides}})
-    return recipe.adapt(setup) if hasattr(recipe, "adapt") else setup
+    return recipe.adapt(setup)
+
+
+def _describe(setup: Setup, recipe: Recipe) -> dict[str, str]:
+    scenario = setup.scenario(setup.models[0], setup.traces[0])
+    deployment = deploy(scenario)
+    changed = ", ".join(f"{name}={value}" for name, value in setup.overrides.items())
+    lines = {
+        "Traces": f"{_traces(setup)}.",
+        "Deployment": (
+            f"{', '.join(map(setup.model_label, setup.models))} on {scenario.hardware} at "
+            f"TP{scenario.tensor_parallel}, with {deployment.weights} weights, {scenario.kv_dtype} KV, "
+            f"chunks of {scenario.chunk_size} and batches of {scenario.max_batch_size}."
+            + (f" Overrides: {changed}." if changed else "")
+        ),
+        "Assumed figures": f"{', '.join(deployment.assumed) or 'none'}.",
+        "Operating point": "It does not bear on this page.",
+    }
+    if recipe.has_operating_point:
+        lines |= {
+            "Operating point": _operating_point(setup, recipe),
+            "Instances and loads": _instances(setup),
+            "Runs": f"{_runs(setup)}.",
+        }
+    if setup.is_on_vidur:
+        lines["Backend"] = (
+            "Vidur, which is slow, and so plays only a window of each trace, with cold caches. "
+            "The operating point was found on the same window by the native engine."
+        )
+    return {name: printable(text) for name, text in lines.items()}
+
+
+def _subtitle(setup: Setup, recipe: Recipe) -> list[str]:
+    """Enough for a picture to stand alone."""
+    scenario = setup.scenario(setup.models[0], setup.traces[0])
+    model = f"{setup.model_label(setup.models[0])} on " if len(setup.models) == 1 else ""
+    traces = recipe.use_of_traces + _traces(setup, most_named=2)
+    first = printable(f"{traces}. Simulated: {model}{scenario.hardware}")
+    assumed = deploy(scenario).assumed
+    example = ", such as the NVMe speed," if "nvme_gb_per_s" in assumed else ""
+    caveat = f"Some hardware figures{example} are assumed." if assumed else ""
+    if not recipe.has_operating_point:
+        return [f"{first}.", caveat]
+    factors = span(pl.Series([cluster.load for cluster in clusters(setup).values()]), "{:.3g}×".format)
+    point = recipe.own_load or f"at the {setup.operating_point} operating point (load factor {factors})"
+    return [f"{first}, {point}.", f"{_runs(setup)}. {caveat}"]
+
+
+def _traces(setup: Setup, most_named: int = 100) -> str:
+    by_kind: dict[str, list[str]] = {}
+    for trace in setup.traces:
+        by_kind.setdefault(_kind(setup, trace), []).append(setup.trace_label(trace))
+    return "; ".join(
+        f"{', '.join(names) if len(names) <= most_named else f'{len(names)} traces'} ({kind}{'s' * (len(names) > 1)})"
+        for kind, names in by_kind.items()
+    )
+
+
+def _kind(setup: Setup, trace: str) -> str:
+    if setup.is_stand_in(trace):
+        return STAND_IN
+    if trace not in catalog.trace_names():
+        return "recorded trace" if trace in catalog.public_trace_names() else "trace file"
+    return "recorded Qwen-Bailian trace" if setup.paper_traces == catalog.BAILIAN else "file-based workload"
+
+
+def _operating_point(setup: Setup, recipe: Recipe) -> str:
+    if recipe.own_load:
+        return f"It only sizes the clusters and starts the searches. The runs are {recipe.own_load}."
+    found = "; ".join(
+        f"{setup.model_label(model)} {load.factor:g}× "
+        f"({numbers.percent(load.fcfs_violation_rate)} of {setup.trace_label(trace)})"
+        for (model, trace), load in loads(setup).items()
+    )
+    if setup.operating_point == "as-stated":
+        return f"as-stated: every trace at its own rate. The load, and what FCFS violates: {found}."
+    return (
+        f"matched: the load at which FCFS violates about {paper_violation_rate():.0%}, as in the paper: {found}. "
+        "A goodput ratio at this point is largely set by that choice."
+    )
+
+
+def _instances(setup: Setup) -> str:
+    placed = clusters(setup)
+
+    def sizes(model: str) -> str:
+        return ", ".join(
+            f"{placed[model, trace].instances} at {placed[model, trace].load:g}×" for trace in setup.traces
+        )
+
+    listed = "; ".join(f"{setup.model_label(model)}: {sizes(model)}" for model in setup.models)
+    return f"{listed}{' (in the order of the traces)' if len(setup.traces) > 1 else ''}."
+
+
+def _runs(setup: Setup) -> str:
+    duration_s = setup.scenario(setup.models[0], setup.traces[0]).duration_s
+    window = (
+        "Whole traces"
+        if duration_s is None
+        else f"{'Quick: the' if setup.quick else 'The'} first {duration_s:,g} s of each trace"
+    )
+    window += ", on Vidur" if setup.is_on_vidur else ""
+    seeds = max(map(setup.seeds_for, setup.traces), key=len)
+    if len(seeds) == 1:
+        return f"{window}; one run a point, so no intervals"
+    return f"{window}; means of {len(seeds)} seeds, with 95% intervals"

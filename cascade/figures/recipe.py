@@ -1,16 +1,13 @@
-"""What the module of each figure provides, and the pieces from which they build their sentences and measures."""
+"""What each figure provides, and the pieces from which the figures build their sentences and measures."""
 
-import importlib
-import pkgutil
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple
 
 import polars as pl
 
 from cascade.charts.labels import percent
 from cascade.charts.marks import Chart
-from cascade.errors import unknown_name
-from cascade.figures import recipes
 from cascade.figures.setup import Setup
 
 QWEN, LLAMA_405B = "qwen2.5-72b-mha", "llama3-405b"
@@ -27,24 +24,31 @@ class Numbers(NamedTuple):
     points: pl.DataFrame | None = None  # what is drawn, where that is too long to read
 
 
-class Recipe(Protocol):
-    """It may also have `USE_OF_TRACES` and `OWN_LOAD`, which are words for its subtitle, and `adapt(setup)`."""
+class Recipe(ABC):
+    """How one figure or study is computed, drawn and summed up."""
 
-    TITLE: str
-    HAS_OPERATING_POINT: bool
+    name: str  # of its notebook, and of its files
+    title: str
+    has_operating_point = True
+    use_of_traces = ""  # begins the subtitle, where the traces are not simply played
+    own_load: str | None = None  # for the subtitle, where the runs are not at the operating point
 
+    def adapt(self, setup: Setup) -> Setup:
+        """The setup to run, given the one that was asked for."""
+        return setup
+
+    @abstractmethod
     def tabulate(self, setup: Setup) -> Numbers: ...
+
+    @abstractmethod
     def draw(self, numbers: Numbers, setup: Setup) -> Chart: ...
+
+    @abstractmethod
     def conclude(self, table: pl.DataFrame, setup: Setup) -> str: ...
+
     def measure(self, table: pl.DataFrame, subject: str) -> Measures:
-        """Our values for the figure's claims, with `subject` in Cascade's place. A study has no claims."""
-
-
-def load_recipe(name: str) -> Recipe:
-    names = [module.name for module in pkgutil.iter_modules(recipes.__path__)]
-    if name not in names:
-        raise unknown_name("figure", name, names)
-    return cast(Recipe, importlib.import_module(f"{recipes.__name__}.{name}"))
+        """Our values for the claims that data/claims.yaml lists under `name`, with `subject` in Cascade's place."""
+        return {}
 
 
 def each(table: pl.DataFrame, value: str | pl.Expr, *conditions: pl.Expr, **equal: object) -> pl.DataFrame:

@@ -3,11 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import altair as alt
 import numpy as np
 import polars as pl
 
-from cascade import catalog
 from cascade.figures.operating_point import clusters
 from cascade.figures.setup import Setup
 from cascade.runs.batch import run_or_raise
@@ -80,26 +78,3 @@ def t_quantile(degrees: int) -> float:
     angles = np.linspace(0, np.pi / 2, 20_001)
     mass = np.concatenate([[0], np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (degrees - 1))])
     return float(np.sqrt(degrees) * np.tan(np.interp(0.95, mass / mass[-1], angles)))
-
-
-LOAD_STEP = (*CLUSTER, "paper_qps", "qps", "policy")
-IS_LIGHTEST = pl.col("paper_qps") == pl.min("paper_qps")
-IS_HEAVIEST = pl.col("paper_qps") == pl.max("paper_qps")
-
-
-def rising_load(cluster: Scenario) -> list[tuple[Labels, Scenario]]:
-    paper = catalog.shipped("paper")
-    stated_qps = paper["mixtures"]["mixed"]["requests"] / paper["duration_s"]
-    return [
-        ({"paper_qps": qps}, cluster.replace(load=(cluster.load or 1) * qps / stated_qps)) for qps in paper["qps_steps"]
-    ]
-
-
-def with_rate(table: pl.DataFrame) -> pl.DataFrame:
-    """Adds `qps`, the rate that was really offered at each step."""
-    return table.with_columns(qps=(pl.col("requests") / pl.col("window_s")).mean().over(*CLUSTER, "paper_qps").round(3))
-
-
-def rate_axis() -> alt.X:
-    scale = alt.Scale(zero=False, nice=False, padding=12)
-    return alt.X("qps:Q", title="Offered load (requests a second)", scale=scale, axis=alt.Axis(tickCount=6, grid=False))

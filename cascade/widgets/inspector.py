@@ -14,8 +14,7 @@ from cascade.progress import Progress
 from cascade.result import Result
 from cascade.runs import perfetto
 from cascade.runs.explanation import Explanation, explain
-from cascade.widgets.background import Background, Report
-from cascade.widgets.parts import LABEL, Canvas, Panel, grid, on_change, paragraph
+from cascade.widgets.parts import LABEL, Background, Canvas, Panel, Report, grid, on_change, paragraph
 
 _MOST_LISTED = 200
 _WINDOW_S = 60.0

@@ -1,7 +1,9 @@
-"""What the widgets share: their frame, their chart, and how they talk."""
+"""What the widgets share: their frame, their chart, their messages, and their work in the background."""
 
+import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
+from concurrent.futures import CancelledError
+from typing import Any, TypeVar
 
 import altair as alt
 import ipywidgets
@@ -11,6 +13,8 @@ from cascade.charts.tables import NOT_MATHEMATICS, escape
 from cascade.errors import CascadeError
 
 Datasets = dict[str, list[dict[str, Any]]]
+Value = TypeVar("Value")
+Report = Callable[[float], None]  # takes the share that is done, and raises once the job is cancelled
 
 LABEL = {"description_width": "10em"}
 
@@ -65,6 +69,47 @@ def paragraph(text: str, style: str = "") -> str:
     return f'<p class="{NOT_MATHEMATICS}" style="line-height:1.4;{style}">{escape(text)}</p>'
 
 
-def complaint(error: Exception) -> str:
+def _complaint(error: Exception) -> str:
     text = str(error) if isinstance(error, CascadeError) else f"{type(error).__name__}: {error}"
     return f'<div role="alert">{paragraph(text, "color:var(--jp-error-color1,#c00);font-weight:600")}</div>'
+
+
+class Background:
+    """Work that leaves the page free: the newest job cancels any older one, and a failure becomes a message."""
+
+    def __init__(self) -> None:
+        self.bar = ipywidgets.FloatProgress(max=1, layout={"visibility": "hidden", "width": "auto", "height": "8px"})
+        self.message = ipywidgets.HTML()
+        self._newest: threading.Thread | None = None
+        self._showing = threading.RLock()
+
+    def start(self, work: Callable[[Report], Value], show: Callable[[Value], None]) -> None:
+        def report(share: float) -> None:
+            if self._newest is not thread:
+                raise CancelledError
+            if abs(share - self.bar.value) > 0.1:
+                self.bar.value = share
+
+        def run() -> None:
+            try:
+                value = work(report)
+                with self._showing:
+                    report(1.0)
+                    show(value)
+                    self._end("")
+            except Exception as error:
+                with self._showing:
+                    if self._newest is thread:
+                        self._end(_complaint(error))
+
+        thread = threading.Thread(target=run, name="cascade-widget", daemon=True)
+        with self._showing:
+            self._newest, self.bar.value, self.bar.layout.visibility = thread, 0, "visible"
+            thread.start()
+
+    def wait(self) -> None:
+        while self._newest and self._newest.is_alive():
+            self._newest.join()
+
+    def _end(self, message: str) -> None:
+        self.message.value, self.bar.layout.visibility = message, "hidden"

@@ -1,24 +1,32 @@
 """A cluster, with a control for everything that one would ask "what if" about."""
 
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import ipywidgets
+import polars as pl
 
 from cascade import locations
+from cascade.backends.experiment import assemble
+from cascade.backends.native.watchers import Sampler
 from cascade.charts import labels as numbers
 from cascade.charts import tables
 from cascade.charts.result_tables import page_of
 from cascade.charts.tables import Page, Row
+from cascade.errors import CascadeError
+from cascade.profiles.deployment import deploy
+from cascade.result import Result
 from cascade.runs.comparison import Comparison
+from cascade.runs.jobs import Job, usable_cores
+from cascade.runs.keys import Keys
+from cascade.runs.simulation import run_experiment
 from cascade.scenario import Scenario, scenario_fields
 from cascade.widgets import what_if_chart
-from cascade.widgets.background import Background, Report
-from cascade.widgets.exporting import as_command
-from cascade.widgets.parts import Canvas, Panel, on_change
-from cascade.widgets.what_if_chart import LINKS, NOW, PINNED
-from cascade.widgets.what_if_controls import Controls
-from cascade.widgets.what_if_runs import Run, run_policies
+from cascade.widgets.parts import Background, Canvas, Panel, Report, on_change
+from cascade.widgets.what_if_chart import LINKS, NOW, PINNED, Run
+from cascade.widgets.what_if_controls import Controls, as_command
 
 _HEADLINES = {
     "Goodput, tokens/s": ("goodput_tokens_per_s", numbers.count),
@@ -89,7 +97,7 @@ class WhatIf(Panel):
 
     def _run(self) -> None:
         def work(report: Report) -> Run:
-            return run_policies(self._controls.scenario(), self._controls.policies, report)
+            return _run_policies(self._controls.scenario(), self._controls.policies, report)
 
         self._background.start(work, self._show)
 
@@ -136,3 +144,26 @@ def _headlines(runs: dict[str, Run], policies: tuple[str, ...]) -> Page:
         ]
         heading = [*heading, f"The pinned run had {', '.join(changed) or 'the same scenario'}."]
     return Page(heading, list(_HEADLINES), [rows], whole.notes[1:])
+
+
+def _run_policies(scenario: Scenario, policies: Sequence[str], report: Report) -> Run:
+    if not policies:
+        raise CascadeError("Tick at least one policy.")
+    deployment = deploy(scenario)
+    # As a sweep loads it, so that a file is read again only if it has changed.
+    trace = Job("", scenario, Keys().trace_checksum(scenario)).load_trace()
+    experiment, ended = assemble(scenario, trace, deployment), dict.fromkeys(policies, 0)
+
+    def run(policy: str) -> tuple[Result, pl.DataFrame]:
+        def report_own(requests: int) -> None:
+            ended[policy] = requests
+            report(sum(ended.values()) / len(policies) / len(experiment.trace))
+
+        report_own(0)
+        sampler = Sampler(float(experiment.arrival_s[-1]))
+        variant = dataclasses.replace(experiment, scenario=scenario.replace(policy=policy))
+        return run_experiment(variant, report_own, sampler), sampler.table
+
+    with ThreadPoolExecutor(usable_cores()) as threads:
+        results, usage = zip(*threads.map(run, policies), strict=True)
+    return Run(Comparison(results), dict(zip(policies, usage, strict=True)))

@@ -1,7 +1,7 @@
 """The what-if's nine panels. A pinned run is pale and dashed beside the present one."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import altair as alt
 import numpy as np
@@ -9,8 +9,8 @@ import polars as pl
 
 from cascade.charts.rendering import policy_colour
 from cascade.result import CAUSES, LENGTH_BINS, Result
+from cascade.runs.comparison import Comparison
 from cascade.widgets.parts import Datasets
-from cascade.widgets.what_if_runs import Run
 
 LINKS = {"NVMe": "nvme_link", "DRAM": "dram_link", "Between nodes": "remote_link"}
 NOW, PINNED = "now", "pinned"
@@ -18,6 +18,11 @@ NOW, PINNED = "now", "pinned"
 _WIDTH, _HEIGHT = 270, 130
 _SHARES = np.linspace(0, 1, 101)
 _MOST_CLASSES = 8
+
+
+class Run(NamedTuple):
+    comparison: Comparison
+    usage: dict[str, pl.DataFrame]  # by policy
 
 
 def datasets(runs: dict[str, Run], link: str) -> Datasets:

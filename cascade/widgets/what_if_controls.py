@@ -1,5 +1,7 @@
-"""The what-if's controls, and the scenario that they spell."""
+"""The what-if's controls, the scenario that they describe, and the command that runs it."""
 
+import json
+import shlex
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -8,7 +10,7 @@ import ipywidgets
 from cascade import catalog
 from cascade.errors import CascadeError
 from cascade.result import Result
-from cascade.scenario import Scenario
+from cascade.scenario import Scenario, scenario_fields
 from cascade.traces.trace import DEFAULT_CLASS, Trace
 from cascade.widgets.parts import LABEL, grid, on_change
 
@@ -164,3 +166,14 @@ def _number(label: str, text: str) -> float | None:
 
 def _only_default(slo: Any) -> dict[str, Any]:
     return {name: targets for name, targets in slo.items() if name == DEFAULT_CLASS}
+
+
+def as_command(scenario: Scenario, policies: Iterable[str]) -> str:
+    """The trace is always named, since without it the command starts from the example's load."""
+    fields, words = scenario_fields(scenario), ["cascade", "run"]
+    defaults = scenario_fields(Scenario(hardware=scenario.hardware)) | {"trace": None, "hardware": Scenario().hardware}
+    for name, value in fields.items():
+        flag = f"--{name.replace('_', '-')}"
+        if name != "policy" and value != defaults[name]:
+            words += [flag] if value is True else [flag, json.dumps(value) if isinstance(value, dict) else str(value)]
+    return shlex.join([*words, *(word for policy in policies for word in ("--policy", policy))])

@@ -12,7 +12,8 @@ from cascade import catalog
 from cascade.figures.claims import verdict
 from cascade.figures.operating_point import clusters, offered_work
 from cascade.figures.plan import FIGURES
-from cascade.figures.recipe import leads, load_recipe
+from cascade.figures.recipe import leads
+from cascade.figures.recipes import RECIPES
 from cascade.figures.runs import over_seeds, t_quantile, with_goodput_ratio
 from cascade.figures.setup import Setup
 
@@ -214,4 +215,4 @@ def test_the_committed_scorecard_is_a_full_run_of_every_claim():
         assert entry["claim"] == claims[entry["id"]]["claim"]
         assert (entry["why"] is None) == (entry["verdict"] == "holds")
         assert (entry["verdict"] == "holds") == (verdict(entry["ours_range"], claims[entry["id"]]) == "holds")
-        assert load_recipe(entry["figure"]).TITLE
+        assert entry["figure"] in RECIPES

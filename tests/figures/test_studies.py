@@ -9,7 +9,7 @@ import cascade
 from cascade.figures.capacities import CHUNK_SIZES
 from cascade.figures.operating_point import clusters
 from cascade.figures.plan import STUDIES, plan
-from cascade.figures.recipes import study_carry_over
+from cascade.figures.recipes.capacity import CarryOver
 from cascade.figures.setup import Setup
 from cascade.traces import public
 
@@ -81,12 +81,12 @@ def test_a_flood_hurts_all_under_fcfs_and_mostly_the_flooder_under_vtc():
 
 
 def test_the_recorded_traces_join_a_full_run_once_they_are_fetched(reference_data, empty_cache):
-    assert study_carry_over.adapt(Setup()).traces == ("mixed",)
+    assert CarryOver().adapt(Setup()).traces == ("mixed",)
     public.folder().mkdir()
     (file,) = public.files_of("azure").values()
     shutil.copy(reference_data / "traces" / "azure2023_conv.csv", file.path)
-    assert study_carry_over.adapt(Setup()).traces == ("mixed", "azure")
-    assert study_carry_over.adapt(Setup(quick=True)).traces == ("mixed",)
+    assert CarryOver().adapt(Setup()).traces == ("mixed", "azure")
+    assert CarryOver().adapt(Setup(quick=True)).traces == ("mixed",)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -17,7 +17,7 @@ from cascade import catalog
 from cascade.backends.experiment import prepare
 from cascade.traces import cache, reading
 from cascade.traces.hit_curve import hit_rate_by_cache_size
-from cascade.widgets.exporting import as_command
+from cascade.widgets.what_if_controls import as_command
 
 CLASSES = list(catalog.shipped("paper")["classes"])
 

@@ -11,7 +11,7 @@ import pytest
 import cascade
 from cascade.cli.notebooks import copy_missing_notebooks
 from cascade.widgets import BudgetExplorer, Inspector, WhatIf
-from cascade.widgets.background import Background
+from cascade.widgets.parts import Background
 
 SMALL = cascade.Scenario(trace="mixed", duration_s=60, instances=1)
 

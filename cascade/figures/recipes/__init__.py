@@ -1,1 +1,41 @@
-"""A module for each figure, named like its notebook."""
+"""The recipe of every figure and study. Those that share their runs share a module."""
+
+from cascade.figures.recipe import Recipe
+from cascade.figures.recipes import (
+    capacity,
+    deep_tier,
+    estimator,
+    goodput,
+    latency,
+    load,
+    sensitivity,
+    tables,
+    tenants,
+    violations,
+)
+
+_ALL: tuple[Recipe, ...] = (
+    goodput.Tradeoff(),
+    deep_tier.DeepTier(),
+    latency.Blocking(),
+    estimator.Estimator(),
+    goodput.Goodput(),
+    latency.TtftByClass(),
+    goodput.Fairness(),
+    violations.ByCause(),
+    violations.ByLength(),
+    load.FewerInstances(),
+    load.GoodputByLoad(),
+    load.TtftByLoad(),
+    violations.ByClass(),
+    sensitivity.Ablation(),
+    capacity.FairCapacity(),
+    capacity.CarryOver(),
+    load.EveryPolicyByLoad(),
+    capacity.Overload(),
+    sensitivity.Sensitivity(),
+    tenants.Tenants(),
+    violations.ByTarget(),
+    tables.Tables(),
+)
+RECIPES = {recipe.name: recipe for recipe in _ALL}

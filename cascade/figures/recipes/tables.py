@@ -9,16 +9,13 @@ import polars as pl
 
 from cascade import catalog
 from cascade.backends.experiment import Experiment, derived_targets, prepare, trace_of
-from cascade.charts import marks as plotting
+from cascade.charts import marks
 from cascade.charts.labels import ratio
 from cascade.charts.marks import Chart
-from cascade.figures.recipe import Measures, Numbers, each, span
+from cascade.figures.recipe import Measures, Numbers, Recipe, each, span
 from cascade.figures.setup import Setup
 from cascade.profiles.models import load_model
 from cascade.traces.trace import Trace
-
-TITLE = "Tables I to III. Ours beside the paper's"
-HAS_OPERATING_POINT = False
 
 _DEPLOYMENTS, _TRACES, _SLOS = "I. Deployments", "II. Traces", "III. SLOs"
 _RANKS = (50, 95, 99)
@@ -26,22 +23,70 @@ _RANKS = (50, 95, 99)
 Entry = tuple[str, str, str, Any, Any]  # the table, its row, the quantity, the paper's value, ours
 
 
-def tabulate(setup: Setup) -> Numbers:
-    def shown(value: object) -> str | None:
-        return f"{value:.3g}" if isinstance(value, float) else None if value is None else str(value)
+class Tables(Recipe):
+    name = "tables"
+    title = "Tables I to III. Ours beside the paper's"
+    has_operating_point = False
 
-    experiments = {model: prepare(setup.scenario(model, setup.traces[0])) for model in setup.models}
-    traces = {  # whole, even in a quick run
-        name: trace_of(setup.scenario(setup.models[0], name).replace(seed=setup.seeds_for(name)[0]))
-        for name in setup.traces
-    }
-    entries = (*_deployments(setup, experiments), *_traces(setup, traces), *_slos(setup, experiments, traces))
-    rows = [
-        (table, row, quantity, shown(paper), shown(ours), ours / paper if isinstance(paper, int | float) else None)
-        for table, row, quantity, paper, ours in entries
-    ]
-    schema = dict.fromkeys(("table", "row", "quantity", "paper", "ours"), pl.String)
-    return Numbers(pl.DataFrame(rows, {**schema, "ours_to_paper_ratio": pl.Float64}, orient="row"))
+    def tabulate(self, setup: Setup) -> Numbers:
+        def shown(value: object) -> str | None:
+            return f"{value:.3g}" if isinstance(value, float) else None if value is None else str(value)
+
+        experiments = {model: prepare(setup.scenario(model, setup.traces[0])) for model in setup.models}
+        traces = {  # whole, even in a quick run
+            name: trace_of(setup.scenario(setup.models[0], name).replace(seed=setup.seeds_for(name)[0]))
+            for name in setup.traces
+        }
+        entries = (*_deployments(setup, experiments), *_traces(setup, traces), *_slos(setup, experiments, traces))
+        rows = [
+            (table, row, quantity, shown(paper), shown(ours), ours / paper if isinstance(paper, int | float) else None)
+            for table, row, quantity, paper, ours in entries
+        ]
+        schema = dict.fromkeys(("table", "row", "quantity", "paper", "ours"), pl.String)
+        return Numbers(pl.DataFrame(rows, {**schema, "ours_to_paper_ratio": pl.Float64}, orient="row"))
+
+    def draw(self, numbers: Numbers, setup: Setup) -> Chart:
+        def grid(name: str) -> Chart:
+            rows = numbers.table.filter(table=name).with_columns(against=pl.format("paper {}", "paper").fill_null(""))
+            columns = rows["quantity"].unique(maintain_order=True).to_list()
+            base = alt.Chart(rows, title=alt.Title(f"Table {name}", anchor="start", fontSize=13)).encode(
+                marks.along("quantity", None).axis(orient="top", labelAngle=0, ticks=False, domain=False).sort(columns),
+                alt.Y("row:N", title=None, sort=None, axis=alt.Axis(ticks=False, domain=False, labelPadding=6)),
+            )
+            scale = alt.Scale(
+                type="log", domain=[0.25, 1, 4], range=["#7fb8d8", "#f7f7f7", "#eaae7f"], clamp=True, interpolate="rgb"
+            )
+            legend = alt.Legend(values=[0.25, 0.5, 1, 2, 4], format="~g")
+            shade = alt.Color("ours_to_paper_ratio:Q", title="Ours ÷ the paper's", scale=scale, legend=legend)
+            cells = base.mark_rect(stroke="white").encode(shade)
+            ours = base.mark_text(dy=-6, fontWeight="bold").encode(text="ours:N")
+            theirs = base.mark_text(dy=7, fontSize=10, color="#444444").encode(text="against:N")
+            return (cells + ours + theirs).properties(width=760, height=alt.Step(32))
+
+        return alt.vconcat(*map(grid, (_DEPLOYMENTS, _TRACES, _SLOS)))
+
+    def conclude(self, table: pl.DataFrame, setup: Setup) -> str:
+        compared = table.drop_nulls("ours_to_paper_ratio")
+        parts = {
+            "Our traces' figures": compared.filter(table=_TRACES),
+            "The SLOs that our profile would derive": compared.filter(table=_SLOS),
+        }
+        sentences = [
+            f"{name} are {span(rows['ours_to_paper_ratio'], ratio)} the paper's."
+            for name, rows in parts.items()
+            if len(rows)
+        ]
+        return " ".join(sentences) or "The paper has none of these models and traces."
+
+    def measure(self, table: pl.DataFrame, subject: str) -> Measures:
+        rows = table.drop("paper", "ours")
+        is_length = pl.col("quantity").str.contains("put p")
+        return {
+            "heavy-mixture-lengths": each(
+                rows, "ours_to_paper_ratio", is_length, pl.col("row").str.ends_with("-heavy")
+            ),
+            "slos-follow-the-rule": each(rows, "ours_to_paper_ratio", pl.col("table") == _SLOS),
+        }
 
 
 def _deployments(setup: Setup, experiments: dict[str, Experiment]) -> Iterator[Entry]:
@@ -84,47 +129,3 @@ def _slos(setup: Setup, experiments: dict[str, Experiment], traces: dict[str, Tr
         for name, targets in derived.items():
             yield _SLOS, label, f"TTFT (s), {name}", reported["ttft_s"].get(name), targets.ttft_s
         yield _SLOS, label, "TPOT (s)", reported.get("tpot_s"), max(targets.tpot_s for targets in derived.values())
-
-
-def draw(numbers: Numbers, setup: Setup) -> Chart:
-    def grid(name: str) -> Chart:
-        rows = numbers.table.filter(table=name).with_columns(against=pl.format("paper {}", "paper").fill_null(""))
-        columns = rows["quantity"].unique(maintain_order=True).to_list()
-        base = alt.Chart(rows, title=alt.Title(f"Table {name}", anchor="start", fontSize=13)).encode(
-            plotting.along("quantity", None).axis(orient="top", labelAngle=0, ticks=False, domain=False).sort(columns),
-            alt.Y("row:N", title=None, sort=None, axis=alt.Axis(ticks=False, domain=False, labelPadding=6)),
-        )
-        scale = alt.Scale(
-            type="log", domain=[0.25, 1, 4], range=["#7fb8d8", "#f7f7f7", "#eaae7f"], clamp=True, interpolate="rgb"
-        )
-        legend = alt.Legend(values=[0.25, 0.5, 1, 2, 4], format="~g")
-        shade = alt.Color("ours_to_paper_ratio:Q", title="Ours ÷ the paper's", scale=scale, legend=legend)
-        cells = base.mark_rect(stroke="white").encode(shade)
-        ours = base.mark_text(dy=-6, fontWeight="bold").encode(text="ours:N")
-        theirs = base.mark_text(dy=7, fontSize=10, color="#444444").encode(text="against:N")
-        return (cells + ours + theirs).properties(width=760, height=alt.Step(32))
-
-    return alt.vconcat(*map(grid, (_DEPLOYMENTS, _TRACES, _SLOS)))
-
-
-def conclude(table: pl.DataFrame, setup: Setup) -> str:
-    compared = table.drop_nulls("ours_to_paper_ratio")
-    parts = {
-        "Our traces' figures": compared.filter(table=_TRACES),
-        "The SLOs that our profile would derive": compared.filter(table=_SLOS),
-    }
-    sentences = [
-        f"{name} are {span(rows['ours_to_paper_ratio'], ratio)} the paper's."
-        for name, rows in parts.items()
-        if len(rows)
-    ]
-    return " ".join(sentences) or "The paper has none of these models and traces."
-
-
-def measure(table: pl.DataFrame, subject: str) -> Measures:
-    rows = table.drop("paper", "ours")
-    is_length = pl.col("quantity").str.contains("put p")
-    return {
-        "heavy-mixture-lengths": each(rows, "ours_to_paper_ratio", is_length, pl.col("row").str.ends_with("-heavy")),
-        "slos-follow-the-rule": each(rows, "ours_to_paper_ratio", pl.col("table") == _SLOS),
-    }
