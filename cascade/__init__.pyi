@@ -4,10 +4,10 @@ from . import widgets as widgets
 from .errors import CascadeError as CascadeError
 from .errors import CascadeWarning as CascadeWarning
 from .figures.figure import Figure as Figure
-from .result import Result as Result
 from .runs.capacity import capacity as capacity
-from .runs.comparison import Comparison as Comparison
-from .runs.comparison import compare as compare
+from .runs.simulation import Comparison as Comparison
+from .runs.simulation import Result as Result
+from .runs.simulation import compare as compare
 from .runs.simulation import simulate as simulate
 from .runs.sweep import sweep as sweep
 from .runs.validation import validate as validate

@@ -1,21 +1,17 @@
-"""What one run produced, and its stored form."""
+"""What runs produce, as plain data: one run, a search for capacity, and a check against measurements."""
 
 import hashlib
 import io
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import polars as pl
 
 from cascade import storage
 from cascade.errors import CascadeError
-from cascade.progress import ignore_progress
 from cascade.scenario import Scenario, scenario_fields, stored_scenario
-
-if TYPE_CHECKING:
-    from cascade.runs.explanation import Explanation
 
 FORMAT_VERSION = 1
 
@@ -23,6 +19,9 @@ LENGTH_PERCENTILES = (50, 75, 90, 95, 99)
 LENGTH_BINS = ("p0-p50", "p50-p75", "p75-p90", "p90-p95", "p95-p99", "p99+")
 CAUSES = ("queue", "restore", "preemption", "compound", "infeasible", "tpot", "rejected")
 LIVE_CAUSES = ("failed", "unattributed")  # only a replay against a server has these
+CHECKED_METRICS = ("ttft", "tpot")
+
+Find = Literal["load", "instances"]
 
 _MANIFEST = "result.json"
 _REQUESTS = "requests.parquet"
@@ -30,36 +29,16 @@ _SECTIONS = ("scenario", "summary", "provenance")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Result:
+class RunRecord:
+    """The data of one run. `cascade.Result` adds the ways to show and explain it."""
+
     scenario: Scenario
     summary: dict[str, Any]
     requests: pl.DataFrame  # one row a request, in arrival order
     provenance: dict[str, Any]  # versions, the trace's checksum, and what the scenario's defaults came to
 
-    def __repr__(self) -> str:
-        from cascade.charts import result_tables as display
-
-        return display.as_text([self])
-
-    def _repr_html_(self) -> str:
-        from cascade.charts import result_tables as display
-
-        return display.as_html([self])
-
-    def explain(self, request: int, *, against: str | None = None) -> "Explanation":
-        """What became of the request in this row of `requests`, and what would have under the policy `against`."""
-        from cascade.runs.explanation import explain
-
-        return explain(self, request, against, ignore_progress)
-
-    def save_perfetto(self, path: storage.PathLike, start_s: float, end_s: float) -> None:
-        """Write a window of the run as a trace for ui.perfetto.dev."""
-        from cascade.runs.perfetto import export
-
-        export(self, path, start_s, end_s, ignore_progress)
-
     def save(self, folder: storage.PathLike) -> None:
-        """Write `result.json` and `requests.parquet`, and `scenario.yaml` from which to run it again."""
+        """Write `result.json`, `requests.parquet` and `scenario.yaml` in the folder. The last can be run again."""
         parquet = io.BytesIO()
         origin = {key: json.dumps(self.summary[key]) for key in ("trace", "stand_in")}
         self.requests.write_parquet(parquet, metadata={"format_version": str(FORMAT_VERSION), **origin})
@@ -76,15 +55,72 @@ class Result:
 
     @classmethod
     def load(cls, folder: storage.PathLike) -> Self:
-        """Read a saved result. Its trace, profile and policy need not be at hand."""
+        """Read a result from the folder that `save` wrote. Its trace, profile and policy need not be available."""
         manifest_path, requests_path = Path(folder, _MANIFEST), Path(folder, _REQUESTS)
         manifest = storage.read_json_object(manifest_path)
         storage.check_format_version(manifest.get("format_version"), FORMAT_VERSION, manifest_path)
         for section in _SECTIONS:
             if not isinstance(manifest.get(section), dict):
-                raise CascadeError(f"{manifest_path} is damaged: it has no {section}.")
+                raise CascadeError(f"{manifest_path} is damaged: it has no {section}. Simulate the scenario again.")
         parquet = storage.read_bytes(requests_path)
         if hashlib.sha256(parquet).hexdigest() != manifest.get("requests_sha256"):
-            raise CascadeError(f"{requests_path} is damaged, or belongs to another run than {_MANIFEST} does.")
+            raise CascadeError(
+                f"{requests_path} is damaged, or belongs to a different run than {_MANIFEST}. "
+                "Simulate the scenario again."
+            )
         scenario = stored_scenario(manifest["scenario"])
         return cls(scenario, manifest["summary"], pl.read_parquet(parquet), manifest["provenance"])
+
+
+class Thresholds(NamedTuple):
+    """The shares of requests that must meet their SLO: of them all, and in each bin of input length."""
+
+    overall: float
+    by_length: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CapacityRecord:
+    """The data of a search for capacity."""
+
+    scenario: Scenario
+    find: Find
+    thresholds: Thresholds
+    table: pl.DataFrame  # one row for each policy
+    runs: pl.DataFrame  # every run of the search
+    provenance: dict[str, Any]  # of one of those
+
+
+class Check(NamedTuple):
+    """One source of measurements beside its simulation."""
+
+    name: str
+    kind: Literal["points", "requests"]  # what a row is: a whole benchmark's means, or one request
+    rows: pl.DataFrame  # with `measured_` and `simulated_`, `ttft_s` and `tpot_s`
+    notes: list[str]
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        figures = {
+            name: value for metric in CHECKED_METRICS for name, value in relative_errors(self.rows, metric).items()
+        }
+        return {"name": self.name, "kind": self.kind, "rows": len(self.rows), **figures, "notes": self.notes}
+
+
+def relative_errors(rows: pl.DataFrame, metric: str) -> dict[str, float | None]:
+    """Errors are simulated ÷ measured − 1: of the mean and the p99, and of single rows, signed or in size."""
+    measured, simulated = pl.col(f"measured_{metric}_s"), pl.col(f"simulated_{metric}_s")
+    figures: dict[str, pl.Expr] = {}
+    for name, of in (("mean", pl.Expr.mean), ("p99", lambda column: column.quantile(0.99, "linear"))):
+        figures |= {
+            f"measured_{metric}_{name}_s": of(measured),
+            f"simulated_{metric}_{name}_s": of(simulated),
+            f"{metric}_{name}_error": of(simulated) / of(measured) - 1,
+        }
+    each = simulated / measured - 1
+    figures |= {
+        f"{metric}_median_signed_error": each.median(),
+        f"{metric}_median_absolute_error": each.abs().median(),
+        f"{metric}_p90_absolute_error": each.abs().quantile(0.9, "linear"),
+    }
+    return rows.filter(measured > 0, simulated > 0).select(**figures).row(0, named=True)

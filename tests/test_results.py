@@ -90,7 +90,7 @@ def test_format_version_1_still_opens():
     stored = json.loads((folder / "comparison" / "cascade" / "result.json").read_text())
     assert stored["summary"].items() <= result.summary.items()
     assert len(result.requests) == result.summary["requests"] > 0
-    assert "synthetic stand-in" in repr(result)
+    assert "synthetic trace" in repr(result)
     scenario = cascade.Scenario.load_file(folder / "comparison" / "cascade" / "scenario.yaml")
     assert scenario == result.scenario
     rerun = cascade.simulate(scenario.replace(hardware=folder / "profile.json"))
@@ -102,7 +102,7 @@ def test_every_output_of_a_stand_in_says_so(tmp_path):
     comparison = cascade.compare(cascade.Scenario(trace="reasoning", duration_s=30), ["sjf"])
     charts = cascade.charts.violations_by_length(comparison), cascade.charts.ttft_distribution(comparison)
     for text in (repr(comparison), comparison._repr_html_(), *(chart.to_json() for chart in charts)):
-        assert "synthetic stand-in" in text
+        assert "synthetic trace" in text
     comparison.save(tmp_path)
     assert pl.read_parquet_metadata(tmp_path / "sjf" / "requests.parquet")["stand_in"] == "true"
     assert comparison.table["stand_in"].all()

@@ -1,8 +1,6 @@
-"""Altair charts of results."""
+"""Charts and tables of results, capacity plans and traces. The charts are Altair's, and can be changed as such."""
 
-from cascade.charts.capacities import attainment
-from cascade.charts.comparisons import ttft_distribution, violations_by_length
-from cascade.charts.rendering import enable_offline
-from cascade.charts.traces import trace_overview
+import lazy_loader
 
-__all__ = ["attainment", "enable_offline", "trace_overview", "ttft_distribution", "violations_by_length"]
+# The exports are listed in __init__.pyi, and imported on first use: printing a table must not wait for Altair.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,10 +1,10 @@
-"""Figures as people read them."""
+"""Numbers and settings as people read them."""
 
 from pathlib import Path
 from typing import Any
 
 from cascade.errors import printable
-from cascade.result import Result
+from cascade.result import RunRecord
 from cascade.scenario import Scenario
 
 
@@ -30,7 +30,7 @@ def duration(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds < 999.5 else f"{seconds:,.0f} s"
 
 
-STAND_IN = "synthetic stand-in"
+STAND_IN = "synthetic trace"
 
 
 def short_name(name: str, is_stand_in: bool) -> str:
@@ -46,7 +46,7 @@ def trace_name(name: str, is_stand_in: bool, scenario: Scenario) -> str:
     return ", ".join([short_name(name, is_stand_in), *(change for change, is_made in changes.items() if is_made)])
 
 
-def trace_label(result: Result) -> str:
+def trace_label(result: RunRecord) -> str:
     return trace_name(result.summary["trace"], result.summary["stand_in"], result.scenario)
 
 
@@ -56,15 +56,19 @@ def cluster_name(scenario: Scenario, provenance: dict[str, Any]) -> str:
     return printable(f"{scenario.model} on {scenario.hardware}")
 
 
-def deployment_label(result: Result) -> str:
+def deployment_label(result: RunRecord) -> str:
     if "live" in result.provenance:
         return printable(f"{result.provenance['live']['model']}, measured on a running vLLM")
     backend = ", simulated by Vidur" if "vidur" in result.provenance["versions"] else ""
     return f"{result.scenario.instances} × {cluster_name(result.scenario, result.provenance)}{backend}"
 
 
+def setting(result: RunRecord) -> str:
+    return f"{trace_label(result)}, {deployment_label(result)}"
+
+
 def assumptions(provenance: dict[str, Any], is_stand_in: bool) -> list[str]:
-    notes = [f"The trace is a {STAND_IN} for the paper's, not recorded traffic."] if is_stand_in else []
+    notes = [f"This is a {STAND_IN} modelled on the paper's, not recorded traffic."] if is_stand_in else []
     notes += [f"The trace reader {note}." for note in provenance["trace_notes"]]
     if provenance["assumed_figures"] and "live" not in provenance:
         notes.append(f"Assumed hardware figures: {', '.join(provenance['assumed_figures'])}.")

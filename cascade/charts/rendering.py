@@ -20,7 +20,7 @@ Specification = dict[str, Any]
 
 
 def enable_offline() -> None:
-    """Show Altair charts as pictures. Altair's own output needs a CDN, and is blank without one."""
+    """Make every Altair chart in this session show as a picture, since Altair's own output needs a network."""
     alt.renderers.register("cascade", _render)
     alt.renderers.enable("cascade")
     alt.data_transformers.disable_max_rows()  # the limit guards the notebook's size, and a picture holds no rows

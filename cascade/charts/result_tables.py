@@ -1,40 +1,45 @@
-"""Results side by side."""
+"""Tables of what runs produce: results side by side, a capacity plan, and a check against measurements."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rich.console import Group
-
-from cascade.charts import tables
-from cascade.charts.labels import assumptions, count, deployment_label, duration, index, percent, ratio, trace_label
+from cascade.charts.labels import (
+    assumptions,
+    cluster_name,
+    count,
+    deployment_label,
+    duration,
+    index,
+    percent,
+    ratio,
+    trace_label,
+    trace_name,
+)
 from cascade.charts.tables import Page, Row
-from cascade.result import CAUSES, LENGTH_BINS, LIVE_CAUSES, Result
+from cascade.result import (
+    CAUSES,
+    CHECKED_METRICS,
+    LENGTH_BINS,
+    LIVE_CAUSES,
+    CapacityRecord,
+    Check,
+    RunRecord,
+    relative_errors,
+)
 
 _MOST_CLASSES = 8
 
 
-def for_terminal(results: Sequence[Result]) -> Group:
-    return tables.for_terminal(page_of(results))
-
-
-def as_text(results: Sequence[Result]) -> str:
-    return tables.as_text(page_of(results))
-
-
-def as_html(results: Sequence[Result]) -> str:
-    return tables.as_html(page_of(results))
-
-
-def page_of(results: Sequence[Result]) -> Page:
+def page_of(results: Sequence[RunRecord]) -> Page:
     policies = [result.summary["policy"] for result in results]
     return Page(_heading(results[0]), policies, _sections(results), _notes(results[0]))
 
 
-def _is_served(result: Result) -> bool:
+def _is_served(result: RunRecord) -> bool:
     return bool({"live", "served_model"} & result.provenance.keys())
 
 
-def _heading(result: Result) -> list[str]:
+def _heading(result: RunRecord) -> list[str]:
     scenario, summary = result.scenario, result.summary
     if scenario.concurrency:
         load = f"from {scenario.concurrency:,} closed-loop clients"
@@ -48,7 +53,7 @@ def _heading(result: Result) -> list[str]:
     ]
 
 
-def _sections(results: Sequence[Result]) -> list[list[Row]]:
+def _sections(results: Sequence[RunRecord]) -> list[list[Row]]:
     summaries = [result.summary for result in results]
 
     def row(label: str, show: Callable[[float], str], name: str, *keys: str | int) -> Row:
@@ -111,7 +116,7 @@ def _sections(results: Sequence[Result]) -> list[list[Row]]:
     return [section for section in sections if section]
 
 
-def _notes(result: Result) -> list[str]:
+def _notes(result: RunRecord) -> list[str]:
     provenance, summary = result.provenance, result.summary
     targets = [
         f"{name} {duration(slo['ttft_s'])} and {duration(slo['tpot_s'])}" for name, slo in provenance["slo"].items()
@@ -124,3 +129,89 @@ def _notes(result: Result) -> list[str]:
     if summary["skipped"]:
         notes.append(f"Rows of the trace skipped for having no input or no output: {summary['skipped']:,}.")
     return notes + assumptions(provenance, summary["stand_in"])
+
+
+def page_of_capacity(plan: CapacityRecord) -> Page:
+    scenario, provenance, policies = plan.scenario, plan.provenance, plan.table.to_dicts()
+    by_load = plan.find == "load"
+    name, form = ("fair_capacity_load", "{:.3g}") if by_load else ("fewest_instances", "{:,}")
+
+    def row(label: str, key: str, pattern: str) -> list[Row]:
+        cells = ["–" if policy[key] is None else pattern.format(policy[key]) for policy in policies]
+        return [Row(label, cells)] if key == name or set(cells) != {"–"} else []
+
+    def spread(policy: dict[str, Any]) -> str:
+        return (
+            "–" if policy[name] is None else " to ".join(form.format(policy[f"{name}_{end}"]) for end in ("min", "max"))
+        )
+
+    seeds = policies[0]["seeds"]
+    sections = [
+        [
+            *row("Fair capacity, load" if by_load else "Fewest instances", name, form),
+            *([Row(f"  over {seeds} seeds", list(map(spread, policies)))] if seeds > 1 else []),
+            *row("  requests a second", "qps", "{:,.1f}"),
+            *row("  limited by", "limited_by", "{}"),
+        ],
+        [
+            *row("GPUs", "gpus", "{:,}"),
+            *row("GPU-hours for this traffic", "gpu_hours", "{:,.2f}"),
+            *row("  cost", "cost", "{:,.2f}"),
+            *row("  for a million good tokens", "cost_per_million_tokens", "{:.3g}"),
+        ],
+    ]
+    cluster = cluster_name(scenario, provenance)
+    heading = [
+        trace_name(provenance["trace"], provenance["stand_in"], scenario),
+        f"{scenario.instances} × {cluster}" if by_load else cluster,
+        f"A run passes if {100 * plan.thresholds.overall:.4g}% of all requests meet their SLO, "
+        f"and {100 * plan.thresholds.by_length:.4g}% in every bin of input length.",
+    ]
+    problems = [f"{policy['policy']}: {policy['problem']}" for policy in policies if policy["problem"]]
+    return Page(
+        heading,
+        [policy["policy"] for policy in policies],
+        sections,
+        problems + assumptions(provenance, provenance["stand_in"]),
+    )
+
+
+def page_of_check(check: Check) -> Page:
+    return _of_points(check) if check.kind == "points" else _of_requests(check)
+
+
+def _of_points(check: Check) -> Page:
+    groups = {"all": check.rows}
+    if check.rows["hardware"].n_unique() > 1:
+        groups |= {f"  {name}": rows for (name,), rows in check.rows.partition_by("hardware", as_dict=True).items()}
+
+    def row(metric: str, group: str) -> Row:
+        figures = relative_errors(groups[group], metric)
+        sizes = (figures[f"{metric}_{rank}_absolute_error"] for rank in ("median", "p90"))
+        cells = [
+            *("–" if size is None else percent(size) for size in sizes),
+            _signed(figures[f"{metric}_median_signed_error"]),
+        ]
+        return Row(metric.upper() if group == "all" else group, cells)
+
+    sections = [[row(metric, group) for group in groups] for metric in reversed(CHECKED_METRICS)]
+    heading = [f"{check.name}: {len(check.rows):,} closed-loop benchmarks"]
+    return Page(heading, ["Median error", "p90 error", "Median, signed"], sections, check.notes)
+
+
+def _of_requests(check: Check) -> Page:
+    summary = check.summary
+
+    def row(metric: str, figure: str) -> Row:
+        times_s = (summary[f"{origin}_{metric}_{figure}_s"] for origin in ("measured", "simulated"))
+        cells = ["–" if seconds is None else duration(seconds) for seconds in times_s]
+        return Row(f"{metric.upper()}, {figure}", [*cells, _signed(summary[f"{metric}_{figure}_error"])])
+
+    sections = [[row(metric, figure) for figure in ("mean", "p99")] for metric in CHECKED_METRICS]
+    return Page(
+        [f"{check.name}: {len(check.rows):,} requests"], ["Measured", "Simulated", "Error"], sections, check.notes
+    )
+
+
+def _signed(error: float | None) -> str:
+    return "–" if error is None else f"{error:+.1%}".replace("-", "−")

@@ -1,4 +1,4 @@
-"""What a trace holds."""
+"""Tables of what a trace holds."""
 
 from typing import Any
 

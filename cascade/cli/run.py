@@ -20,8 +20,7 @@ _SOURCES = (
 )
 
 if TYPE_CHECKING:
-    from cascade.result import Result
-    from cascade.runs.comparison import Comparison
+    from cascade.runs.simulation import Comparison, Result
 
 
 @with_scenario_flags()
@@ -37,7 +36,7 @@ def run(
         storage.check_writable(out)
 
     # Only now, so that help and mistakes do not wait for the compiler to load.
-    from cascade.runs.comparison import compare
+    from cascade.runs.simulation import compare
 
     comparison = compare(scenario, policies_from(scenario, flags))
     report(list(comparison.values()), comparison, as_json, out)
@@ -46,13 +45,13 @@ def run(
 def report(results: "list[Result]", saved: "Result | Comparison", as_json: bool, out: Path | None) -> None:
     from rich.console import Console
 
-    from cascade.charts import result_tables as display
+    from cascade.charts import result_tables, tables
 
     try:
         if as_json:
             print(json.dumps([result.summary for result in results], indent=2, allow_nan=False))
         else:
-            Console().print(display.for_terminal(results))
+            Console().print(tables.for_terminal(result_tables.page_of(results)))
     finally:  # a closed pipe must not cost the results
         if out is not None:
             saved.save(out)
@@ -75,7 +74,7 @@ def capacity(
 
     from rich.console import Console
 
-    from cascade.charts import capacity_tables as capacities
+    from cascade.charts import result_tables, tables
     from cascade.runs import capacity as fair_capacity
 
     plan = fair_capacity.capacity(
@@ -90,7 +89,7 @@ def capacity(
     if as_json:
         print(json.dumps(plan.table.to_dicts(), indent=2, allow_nan=False))
     else:
-        Console().print(capacities.for_terminal(plan))
+        Console().print(tables.for_terminal(result_tables.page_of_capacity(plan)))
 
 
 @with_scenario_flags(*_FIELDS, has_defaults=False)

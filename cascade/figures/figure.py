@@ -13,7 +13,7 @@ from cascade import catalog, storage
 from cascade.charts import labels as numbers
 from cascade.charts import marks, rendering
 from cascade.charts.labels import STAND_IN
-from cascade.charts.listing import Listing, as_csv, list_numbers
+from cascade.charts.tables import Listing, as_csv, list_numbers
 from cascade.errors import printable, unknown_name
 from cascade.figures import claims
 from cascade.figures.operating_point import clusters, loads, paper_violation_rate

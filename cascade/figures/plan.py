@@ -15,7 +15,7 @@ from cascade.figures.recipe import STUDY
 from cascade.figures.setup import Setup
 from cascade.profiles.deployment import deploy
 from cascade.runs.cache import RunCache
-from cascade.runs.on_dask import connect
+from cascade.runs.jobs import connect
 from cascade.scenario import loading_arguments
 
 FIGURES = locations.NOTEBOOKS / "figures"

@@ -21,8 +21,9 @@ from cascade.live.config import CLASS_KEY, TARGET_KEY
 from cascade.live.decisions import load_decisions
 from cascade.progress import Progress, progress_bar
 from cascade.records import RESUMING
-from cascade.result import LIVE_CAUSES, Result
-from cascade.runs.simulation import provenance
+from cascade.result import LIVE_CAUSES
+from cascade.runs.execution import provenance
+from cascade.runs.simulation import Result
 from cascade.scenario import Scenario
 
 _TICK_S = 0.02

@@ -1,1 +1,1 @@
-"""Questions that take one run or many: simulate, compare, sweep, capacity, validate and explain."""
+"""Asking questions of the simulator: simulate, compare, sweep, capacity, validate and explain."""

@@ -7,9 +7,8 @@ from typing import Any
 from cascade.errors import CascadeError
 from cascade.progress import progress_bar
 from cascade.runs.cache import RunCache
-from cascade.runs.jobs import Job, Outcome, failure, run_on_threads
+from cascade.runs.jobs import Job, Outcome, failure, run_on_dask, run_on_threads
 from cascade.runs.keys import Keys
-from cascade.runs.on_dask import run_on_dask
 from cascade.scenario import Scenario, scenario_fields
 
 _MOST_LISTED = 5

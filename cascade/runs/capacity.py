@@ -1,22 +1,22 @@
-"""The search for the most demanding load or cluster size that still passes."""
+"""The search for the highest load, or the smallest cluster, that still meets the SLO."""
 
 import math
 import statistics
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import polars as pl
 
 from cascade import catalog
+from cascade.charts import tables
+from cascade.charts.result_tables import page_of_capacity
 from cascade.errors import CascadeError, unknown_name
-from cascade.result import LENGTH_BINS
+from cascade.result import LENGTH_BINS, CapacityRecord, Find, Thresholds
 from cascade.runs.batch import run_batch
-from cascade.runs.simulation import warn_of_extrapolation
+from cascade.runs.execution import warn_of_extrapolation
 from cascade.scenario import Scenario, depends_on_seed
 
 Key = TypeVar("Key", bound=Hashable)
-Find = Literal["load", "instances"]
 
 _LOAD_PRECISION = 1.02
 _LOADS = (1 / 1024, 4096)
@@ -25,11 +25,6 @@ _MOST_INSTANCES = 1024
 _INCURABLE = ("infeasible", "rejected")
 _NOTHING_TO_GAIN = 0.001
 _WIDE_SPAN = 1.9  # of what was tried, before giving up
-
-
-class Thresholds(NamedTuple):
-    overall: float
-    by_length: float
 
 
 class Trial(NamedTuple):
@@ -140,24 +135,19 @@ _WHY = {
 }
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Capacity:
-    scenario: Scenario
-    find: Find
-    thresholds: Thresholds
-    table: pl.DataFrame  # a row a policy
-    runs: pl.DataFrame  # every run of the search
-    provenance: dict[str, Any]  # of one of those
+class Capacity(CapacityRecord):
+    """What `capacity` found. It prints as a table, and `cascade.charts.attainment` draws it.
+
+    Attributes:
+        table: A Polars table with one row for each policy.
+        runs: A Polars table of every run that the search made.
+    """
 
     def __repr__(self) -> str:
-        from cascade.charts import capacity_tables as capacities
-
-        return capacities.as_text(self)
+        return tables.as_text(page_of_capacity(self))
 
     def _repr_html_(self) -> str:
-        from cascade.charts import capacity_tables as capacities
-
-        return capacities.as_html(self)
+        return tables.as_html(page_of_capacity(self))
 
 
 def capacity(

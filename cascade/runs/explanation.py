@@ -1,46 +1,23 @@
-"""Why one request met or missed its SLO."""
+"""Why one request met or missed its SLO, found by simulating the run again with the event log on."""
 
+import dataclasses
 import operator
-from dataclasses import dataclass
-from typing import Any
 
 import polars as pl
 
+from cascade.backends.experiment import prepare
+from cascade.backends.native.state import LOADING, PREFILLING, STAGING
 from cascade.backends.native.watchers import EventLog
-from cascade.charts import explanation_chart as drawing
-from cascade.charts import explanation_text as wording
+from cascade.charts.explanation import DECODE, PREEMPTED, PREFILL, QUEUE, QUEUE_IN_TIER_2, TO_DRAM, TO_HBM, Explanation
+from cascade.charts.labels import setting
 from cascade.errors import CascadeError
 from cascade.progress import Progress
-from cascade.result import Result
-from cascade.runs.replays import play_again, timelines
+from cascade.records import TIER_2
+from cascade.result import RunRecord
+from cascade.runs.execution import run_experiment
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Explanation:
-    """Times count from the request's arrival."""
-
-    index: int
-    policy: str
-    setting: str  # the trace and the cluster, in words
-    request: dict[str, Any]  # its row of `result.requests`
-    timeline: pl.DataFrame  # state, start_s, end_s
-    budget: pl.DataFrame  # time_s, budget_left_s
-    served: pl.DataFrame  # the requests whose prefills ran on its instance while it waited, most tokens first
-    other: "Explanation | None" = None  # the same request under another policy
-
-    @property
-    def chart(self) -> Any:
-        """The timeline and the budget, as an Altair chart."""
-        return drawing.template(drawing.policies_of(self)).properties(datasets=drawing.datasets(self))
-
-    def __repr__(self) -> str:
-        return wording.as_text(self)
-
-    def _repr_html_(self) -> str:
-        return wording.as_html(self) + drawing.as_picture(self.chart)
-
-
-def explain(result: Result, request: int, against: str | None, report: Progress) -> Explanation:
+def explain(result: RunRecord, request: int, against: str | None, report: Progress) -> Explanation:
     try:
         index = operator.index(request)
     except TypeError:
@@ -53,7 +30,9 @@ def explain(result: Result, request: int, against: str | None, report: Progress)
     return _under(None, result, index, report, other)
 
 
-def _under(policy: str | None, result: Result, index: int, report: Progress, other: Explanation | None) -> Explanation:
+def _under(
+    policy: str | None, result: RunRecord, index: int, report: Progress, other: Explanation | None
+) -> Explanation:
     log = EventLog(followed=index)
     result = play_again(result, log, report, policy)
     row, events = result.requests.row(index, named=True), log.table
@@ -81,5 +60,56 @@ def _under(policy: str | None, result: Result, index: int, report: Progress, oth
     )
     timeline = timeline.select("state", pl.col("start_s", "end_s") - row["arrival_s"])
     return Explanation(
-        index, result.scenario.policy, wording.setting(result), row, timeline, budget, served.hstack(about), other
+        index, result.scenario.policy, setting(result), row, timeline, budget, served.hstack(about), other
+    )
+
+
+def play_again(result: RunRecord, log: EventLog, report: Progress, policy: str | None = None) -> RunRecord:
+    """Simulate the result under another policy, or else under its own, which must give the same run."""
+    if "live" in result.provenance:
+        raise CascadeError(
+            "This result was measured on a server, so it cannot be simulated again. "
+            "Read the server's decision log instead."
+        )
+    experiment = prepare(result.scenario)
+    if experiment.trace_checksum != result.provenance["trace_sha256"]:
+        raise CascadeError(f"{experiment.trace.name} has changed since this result was made. Simulate it again.")
+    if policy is not None:
+        experiment = dataclasses.replace(experiment, scenario=result.scenario.replace(policy=policy))
+    again = run_experiment(experiment, report, log)
+    if policy is None and not again.requests["end_s"].equals(result.requests["end_s"]):
+        raise CascadeError(
+            "Simulating this result again gives another run, so its policy, its profile or Cascade itself has changed. "
+            "Make a new result, and explain that."
+        )
+    return again
+
+
+def timelines(events: pl.DataFrame, requests: pl.DataFrame) -> pl.DataFrame:
+    """Each request's life in stretches of one state: `request`, `instance`, `state`, `start_s` and `end_s`."""
+    column, phase = pl.col, pl.col("phase")
+    is_chunk = column("chunk_tokens") > 0
+    afterwards = (
+        pl.when(is_chunk & (column("remaining_tokens") == 0))
+        .then(pl.lit(DECODE))
+        .when((column("preemptions") > 0) & (phase != PREFILLING))
+        .then(pl.lit(PREEMPTED))
+        .when(phase.is_in([STAGING, LOADING]))
+        .then(pl.when(phase == STAGING).then(pl.lit(TO_DRAM)).otherwise(pl.lit(TO_HBM)))
+        .otherwise(pl.when(column("tier") == TIER_2).then(pl.lit(QUEUE_IN_TIER_2)).otherwise(pl.lit(QUEUE)))
+    )
+    ends_s = requests["end_s"].gather(events["request"])
+    events = events.with_row_index().with_columns(next_s=column("from_s").shift(-1).over("request").fill_null(ends_s))
+    keys = ("request", "instance")
+    chunks = events.filter(is_chunk).select(
+        *keys, order=2 * column("index"), state=pl.lit(PREFILL), start_s="from_s", end_s="until_s"
+    )
+    between = events.select(*keys, order=2 * column("index") + 1, state=afterwards, start_s="until_s", end_s="next_s")
+    return (
+        pl.concat([chunks, between])
+        .filter(column("end_s") > column("start_s"))
+        .sort("request", "order")
+        .group_by(pl.struct("request", "state").rle_id().alias("stretch"), maintain_order=True)
+        .agg(pl.first(*keys, "state", "start_s"), pl.last("end_s"))
+        .drop("stretch")
     )

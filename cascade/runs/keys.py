@@ -16,23 +16,19 @@ from cascade.traces.loading import checksum_of
 from cascade.traces.trace import Trace
 
 # These only ask for runs or show them. Any other file, new ones too, counts as able to change a run.
-_BYSTANDERS = {
-    "charts",
-    "cli",
-    "figures",
-    "live",
-    "notebooks",
-    "widgets",
-    "claims.yaml",
-}
+_BYSTANDERS = (
+    *("charts", "cli", "figures", "live", "notebooks", "widgets", "claims.yaml"),
+    *("runs/batch.py", "runs/capacity.py", "runs/explanation.py", "runs/one_request.py", "runs/perfetto.py"),
+    *("runs/recordings.py", "runs/simulation.py", "runs/sweep.py", "runs/validation.py"),
+)
 
 
 @cache
 def code_version(package: Path = locations.PACKAGE, data: Path = locations.DATA) -> str:
-    digest = hashlib.sha256(np.__version__.encode())  # its random streams make the stand-ins
+    digest = hashlib.sha256(np.__version__.encode())  # its random streams make the synthetic traces
     for root, patterns in ((package, ["*.py"]), (data, ["*.yaml", "*.json"])):
         for path in sorted(path for pattern in patterns for path in root.rglob(pattern)):
-            if path.relative_to(root).parts[0] not in _BYSTANDERS:
+            if not any(path.is_relative_to(root / name) for name in _BYSTANDERS):
                 digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
     return digest.hexdigest()[:16]
 
@@ -60,7 +56,7 @@ class Keys:
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def trace_checksum(self, scenario: Scenario) -> str | None:
-        """None for a stand-in's name: the seed and the code settle its content."""
+        """None for a synthetic trace's name: the seed and the code determine its content."""
         if isinstance(scenario.trace, Trace):
             return scenario.trace.checksum
         return checksum_of(scenario.trace, scenario.paper_traces, self._checksum)

@@ -9,11 +9,11 @@ import polars as pl
 
 from cascade import storage
 from cascade.backends.native.watchers import EventLog
-from cascade.charts.explanation_text import setting
+from cascade.charts.labels import setting
 from cascade.errors import CascadeError
 from cascade.progress import Progress
-from cascade.result import Result
-from cascade.runs.replays import play_again, timelines
+from cascade.result import RunRecord
+from cascade.runs.explanation import play_again, timelines
 
 _MOST_SLICES = 2_000_000
 _SHOWN = ("class", "input_tokens", "output_tokens", "ttft_s", "ttft_slo_s", "budget_s", "cause")
@@ -22,7 +22,7 @@ _STEPS = 0  # the thread of an instance that shows its steps; a request's is its
 Entry = dict[str, Any]
 
 
-def export(result: Result, path: storage.PathLike, start_s: float, end_s: float, report: Progress) -> None:
+def export(result: RunRecord, path: storage.PathLike, start_s: float, end_s: float, report: Progress) -> None:
     last_s = float(result.requests["end_s"].to_numpy().max())
     if not (0 <= start_s < end_s <= math.inf and start_s < last_s):
         raise CascadeError(

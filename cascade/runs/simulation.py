@@ -1,74 +1,131 @@
-"""From a Scenario to a Result."""
+"""`simulate` and `compare`, and the results that they return."""
 
 import dataclasses
-import platform
-import warnings
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
-import numba
-import numpy as np
 import polars as pl
 
-import cascade
-from cascade.backends import metrics, vidur
-from cascade.backends.experiment import Experiment, prepare
-from cascade.backends.native import driver
-from cascade.backends.native.watchers import Watcher
-from cascade.errors import CascadeWarning
-from cascade.profiles.extrapolation import extrapolation
-from cascade.progress import Progress, progress_bar
-from cascade.result import Result
+from cascade import storage
+from cascade.backends.experiment import prepare
+from cascade.catalog import PAPER_POLICIES
+from cascade.charts import tables
+from cascade.charts.result_tables import page_of
+from cascade.errors import CascadeError
+from cascade.progress import ignore_progress
+from cascade.result import FORMAT_VERSION, RunRecord
+from cascade.runs.execution import run_with_progress, warn_of_extrapolation
 from cascade.scenario import Scenario
+
+if TYPE_CHECKING:
+    from cascade.charts.explanation import Explanation
+
+_INDEX = "comparison.json"
+
+
+class Result(RunRecord):
+    """What one run produced. It prints as a table, in a terminal or a notebook.
+
+    Attributes:
+        scenario: The scenario that was run.
+        summary: The figures of the whole run, such as `violation_rate` and `goodput_tokens_per_s`.
+        requests: A Polars table with one row for each request, in order of arrival.
+        provenance: Library versions, the trace's checksum, and the values that the scenario's defaults took.
+    """
+
+    def __repr__(self) -> str:
+        return tables.as_text(page_of([self]))
+
+    def _repr_html_(self) -> str:
+        return tables.as_html(page_of([self]))
+
+    def explain(self, request: int, *, against: str | None = None) -> "Explanation":
+        """Show why one request met or missed its SLO, by simulating the run again with an event log.
+
+        Args:
+            request: A row number of `requests`.
+            against: A second policy, to show what the same request gets under it.
+        """
+        from cascade.runs.explanation import explain  # it loads Altair, which a plain run should not wait for
+
+        return explain(self, request, against, ignore_progress)
+
+    def save_perfetto(self, path: storage.PathLike, start_s: float, end_s: float) -> None:
+        """Write the run's events from `start_s` to `end_s` as a JSON file that ui.perfetto.dev opens."""
+        from cascade.runs.perfetto import export
+
+        export(self, path, start_s, end_s, ignore_progress)
+
+
+def as_result(record: RunRecord) -> Result:
+    return Result(record.scenario, record.summary, record.requests, record.provenance)
+
+
+class Comparison(Mapping[str, Result]):
+    """The results of one scenario, by the name of their policy. The first policy is the baseline for the others."""
+
+    def __init__(self, results: Iterable[Result]) -> None:
+        self._results = {result.scenario.policy: result for result in results}
+
+    def __getitem__(self, policy: str) -> Result:
+        return self._results[policy]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._results)
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    def __repr__(self) -> str:
+        return tables.as_text(page_of(list(self.values())))
+
+    def _repr_html_(self) -> str:
+        return tables.as_html(page_of(list(self.values())))
+
+    @property
+    def table(self) -> pl.DataFrame:
+        """The summaries as a Polars table, with one row for each policy."""
+        return pl.DataFrame([result.summary for result in self.values()])
+
+    def save(self, folder: storage.PathLike) -> None:
+        """Save each result in a subfolder that is named after its policy."""
+        for policy, result in self.items():
+            result.save(Path(folder, policy))
+        storage.write_json(Path(folder, _INDEX), {"format_version": FORMAT_VERSION, "policies": list(self)})
+
+    @classmethod
+    def load(cls, folder: storage.PathLike) -> Self:
+        """Read a comparison from the folder that `save` wrote."""
+        path = Path(folder, _INDEX)
+        index = storage.read_json_object(path)
+        storage.check_format_version(index.get("format_version"), FORMAT_VERSION, path)
+        if not isinstance(index.get("policies"), list):
+            raise CascadeError(f"{path} is damaged: it has no list of policies. Run the comparison again.")
+        return cls(Result.load(Path(folder, str(policy))) for policy in index["policies"])
 
 
 def simulate(scenario: Scenario, *, progress: bool = True) -> Result:
-    """Run the scenario. A run that takes a while shows its progress on standard error, unless told not to."""
-    result = run_with_progress(prepare(scenario), shown=progress)
+    """Simulate the scenario under its own policy.
+
+    A long run shows a progress bar on standard error, unless `progress` is false.
+    """
+    result = as_result(run_with_progress(prepare(scenario), shown=progress))
     warn_of_extrapolation([result.provenance])
     return result
 
 
-def warn_of_extrapolation(provenances: Iterable[dict[str, Any]]) -> None:
-    """Once, however many of the runs went too far."""
-    for message in dict.fromkeys(each["extrapolation"] for each in provenances if "extrapolation" in each):
-        warnings.warn(message, CascadeWarning, stacklevel=3)
+def compare(scenario: Scenario, policies: Iterable[str] = PAPER_POLICIES, *, progress: bool = True) -> Comparison:
+    """Simulate the scenario under each policy, with the same requests and the same SLO targets.
 
-
-def run_with_progress(experiment: Experiment, *, shown: bool) -> Result:
-    with progress_bar(experiment.scenario.policy, len(experiment.trace), "requests", shown=shown) as report:
-        return run_experiment(experiment, report)
-
-
-def run_experiment(experiment: Experiment, report: Progress, watcher: Watcher | None = None) -> Result:
-    """A watched run is the native engine's, since only that keeps an event log."""
-    is_on_vidur = experiment.scenario.backend == "vidur" and watcher is None
-    outcomes = vidur.run(experiment, report) if is_on_vidur else driver.run(experiment, report, watcher)
-    requests = metrics.request_table(experiment, outcomes.requests)
-    summary = metrics.summarize(experiment, requests, outcomes.engine_cpu_s)
-    origin = provenance(experiment)
-    if is_on_vidur:
-        origin["versions"]["vidur"] = vidur.VERSION
-    if too_far := extrapolation(experiment.scenario, experiment.deployment.coverage, requests):
-        origin["extrapolation"] = too_far
-    return Result(experiment.scenario, summary, requests, origin)
-
-
-def provenance(experiment: Experiment) -> dict[str, Any]:
-    trace, deployment, block_size = experiment.trace, experiment.deployment, experiment.scenario.block_size
-    versions = {module.__name__: module.__version__ for module in (cascade, numba, np, pl)}
-    return {
-        "versions": {**versions, "python": platform.python_version()},
-        "trace_sha256": experiment.trace_checksum,
-        "trace_format": trace.format,
-        "trace_notes": list(trace.notes),
-        "weights": deployment.weights,
-        "guardband": float(experiment.new_policy_state().guardband),
-        "slo": {name: dataclasses.asdict(targets) for name, targets in experiment.targets.items()},
-        "kv_bytes_per_token": deployment.kv_bytes_per_token,
-        "hbm_kv_tokens": deployment.hbm_blocks * block_size,
-        "dram_kv_tokens": deployment.dram_blocks * block_size,
-        "nvme_kv_tokens": deployment.nvme_blocks * block_size,
-        "assumed_figures": list(deployment.assumed),
-        **({"served_model": deployment.served_model} if deployment.served_model else {}),
-    }
+    The default policies are the paper's four: `fcfs`, `edf`, `sjf` and `cascade`.
+    """
+    names = [policies] if isinstance(policies, str) else dict.fromkeys(policies)
+    scenarios = [scenario.replace(policy=policy) for policy in names]
+    if not scenarios:
+        raise CascadeError("Name at least one policy to compare.")
+    experiment = prepare(scenario)
+    variants = (dataclasses.replace(experiment, scenario=variant) for variant in scenarios)
+    comparison = Comparison(as_result(run_with_progress(variant, shown=progress)) for variant in variants)
+    warn_of_extrapolation(result.provenance for result in comparison.values())
+    return comparison

@@ -12,7 +12,7 @@ import polars as pl
 from cascade.errors import CascadeError, CascadeWarning
 from cascade.result import LENGTH_BINS
 from cascade.runs.batch import describe_failures, run_batch
-from cascade.runs.simulation import warn_of_extrapolation
+from cascade.runs.execution import warn_of_extrapolation
 from cascade.scenario import Scenario, scenario_fields
 
 

@@ -1,4 +1,4 @@
-"""A table of closed-loop benchmarks: each row is a deployment, a number of clients, and the mean times measured."""
+"""Simulating what was measured on real GPUs, to see how far apart the two are."""
 
 import io
 import os
@@ -12,6 +12,8 @@ import polars as pl
 
 from cascade import catalog, locations, storage
 from cascade.backends.experiment import prepare
+from cascade.charts import tables
+from cascade.charts.result_tables import page_of_check
 from cascade.errors import CascadeError
 from cascade.profiles.hardware import HardwareProfile
 from cascade.profiles.importers.measurements import read_measurements
@@ -20,112 +22,12 @@ from cascade.profiles.layers import LayerProfile, MeasuredDeployment
 from cascade.profiles.loading import load_profile
 from cascade.profiles.stored import save_profile
 from cascade.progress import ignore_progress, progress_bar
-from cascade.runs.checks import ONE_VLLM, Check, taken_as
+from cascade.result import Check
+from cascade.runs.execution import run_experiment, warn_of_extrapolation
 from cascade.runs.recordings import read_recording
-from cascade.runs.simulation import run_experiment, simulate, warn_of_extrapolation
+from cascade.runs.simulation import simulate
 from cascade.scenario import Scenario
 from cascade.traces.loading import load_trace
-
-_LENGTHS = ("input_tokens", "output_tokens")
-# InferenceMAX's, whose grid of lengths and clients the shipped points follow.
-_USUAL = {"kv_dtype": "fp8", "chunk_size": 8192, "shortest_percent": 80, "requests_per_client": 10}
-_MOST_REQUESTS = 1_000_000
-
-
-def check_points(path: Path, overrides: Mapping[str, Any], *, progress: bool) -> Check:
-    table = read_measurements(
-        path,
-        texts=("hardware", "model"),
-        counts=("tensor_parallel", "concurrency", *_LENGTHS),
-        times=("ttft_ms", "tpot_ms"),
-    )
-    results = []
-    with progress_bar(path.name, len(table), "points", shown=progress) as report:
-        for point in table.iter_rows(named=True):
-            try:
-                results.append(run_experiment(prepare(scenario_of(point, overrides)), ignore_progress))
-            except CascadeError as error:
-                raise CascadeError(f"{path}, line {point['line']}: {error}") from None
-            if results[-1].summary["rejected"]:
-                raise CascadeError(f"{path}, line {point['line']}: its requests exceed HBM or max_model_len.")
-            report(len(results))
-    warn_of_extrapolation(result.provenance for result in results)
-    rows = table.select(
-        pl.exclude("line", "ttft_ms", "tpot_ms"),
-        measured_ttft_s=pl.col("ttft_ms") / 1000,
-        simulated_ttft_s=pl.Series([result.summary["ttft_mean_s"] for result in results], dtype=pl.Float64),
-        measured_tpot_s=pl.col("tpot_ms") / 1000,
-        simulated_tpot_s=pl.Series([result.summary["tpot_mean_s"] for result in results], dtype=pl.Float64),
-    )
-    return Check(path.stem, "points", rows, taken_as(_USUAL, {**dict.fromkeys(table.columns), **overrides}))
-
-
-def scenario_of(point: Mapping[str, Any], overrides: Mapping[str, Any]) -> Scenario:
-    """Any column that is named after a Scenario's field sets it. Lengths are drawn evenly, up to the stated ones."""
-    given = _USUAL | {name: value for name, value in point.items() if value != ""}
-    percent, per_client = (_whole(given, name) for name in ("shortest_percent", "requests_per_client"))
-    count = point["concurrency"] * per_client
-    if percent > 100 or not 0 < count <= _MOST_REQUESTS or 0 in (point[name] for name in _LENGTHS):
-        raise CascadeError(
-            f"Lengths start at 1, shortest_percent ends at 100, and a point has 1 to {_MOST_REQUESTS:,} requests."
-        )
-    draw = np.random.default_rng(0)
-    lengths = {name: draw.integers(max(1, point[name] * percent // 100), point[name] + 1, count) for name in _LENGTHS}
-    fields = {name: value for name, value in given.items() if name in Scenario.model_fields}
-    trace = load_trace(pl.DataFrame({"arrival_s": np.zeros(count), **lengths}))
-    return Scenario(**{**ONE_VLLM, "max_batch_size": point["concurrency"], **fields, **overrides, "trace": trace})
-
-
-def _whole(given: Mapping[str, Any], name: str) -> int:
-    if not str(given[name]).isdecimal():
-        raise CascadeError(f"{name} must be a whole number, not {given[name]!r:.40}.")
-    return int(given[name])
-
-
-REQUESTS_FILE = "requests.jsonl"  # in a run's folder, perhaps beside its times by layer
-
-_USUAL_ENGINE = {"chunk_size": 2048, "max_batch_size": 256}
-_USUAL_DEPLOYMENT = {"tensor_parallel": 1, "weights": "bf16", "kv_dtype": "bf16"}
-
-
-def check_run(path: Path, overrides: Mapping[str, Any], *, progress: bool) -> Check:
-    name = path.resolve().parent.name if path.name == REQUESTS_FILE else path.stem
-    recording, published = read_recording(path), catalog.shipped("measured_runs").get(name, {})
-    known = {**published.get("scenario", {}), **recording.fields, **overrides}
-    notes = list(recording.notes)
-    with tempfile.TemporaryDirectory() as scratch:
-        if "hardware" not in known:
-            if not has_layer_tables(path.parent):
-                raise CascadeError(
-                    f"{path} does not say what it ran on. Give --hardware, and --model for a GPU's name."
-                )
-            deployment = {field: known[field] for field in MeasuredDeployment.model_fields if field in known}
-            profile, _ = import_profile([str(path.parent)], deployment, published.get("figures", {}))
-            known["hardware"] = Path(scratch, f"{name}.json")
-            save_profile(profile, known["hardware"])
-        usual = _usual_settings(known, path)
-        result = simulate(Scenario(**{**ONE_VLLM, **usual, **known, "trace": recording.trace}), progress=progress)
-
-    notes += taken_as(usual, known)
-    if assumed := result.provenance["assumed_figures"]:
-        notes.append(f"Assumed hardware figures: {', '.join(assumed)}.")
-    if rejected := result.summary["rejected"]:
-        raise CascadeError(f"{rejected:,} requests of {path} exceed HBM or max_model_len here. Check the deployment.")
-    simulated = result.requests.select(
-        "arrival_s", "input_tokens", "output_tokens", pl.col("ttft_s", "tpot_s").name.prefix("simulated_")
-    )
-    return Check(name, "requests", simulated.hstack(recording.measured), notes)
-
-
-def _usual_settings(known: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """vLLM's defaults, for whatever the profile does not settle."""
-    profile = load_profile(Scenario(hardware=known["hardware"]).hardware)
-    if not isinstance(profile, HardwareProfile):
-        return _USUAL_ENGINE if isinstance(profile, LayerProfile) else {}
-    if "model" not in known:
-        raise CascadeError(f"Say which model {path} was measured with: give --model, as a name or a config.json.")
-    return _USUAL_DEPLOYMENT | _USUAL_ENGINE
-
 
 if TYPE_CHECKING:
     import altair as alt
@@ -136,23 +38,32 @@ SHIPPED_POINTS = locations.DATA / "measured" / "vllm_llama70b_closed_loop.csv"
 
 _TABLES = (".csv", ".tsv")
 _SET_BY_THE_FILES = ("trace", "duration_s", "length_scale", "load", "qps", "warmup_s")
+# What a plain vLLM server is, whatever else is said of it.
+_ONE_VLLM = {"instances": 1, "policy": "fcfs", "dram_gb": 0, "nvme_gb": 0}
+
+REQUESTS_FILE = "requests.jsonl"  # in a run's folder, perhaps beside its times by layer
+
+_USUAL_ENGINE = {"chunk_size": 2048, "max_batch_size": 256}
+_USUAL_DEPLOYMENT = {"tensor_parallel": 1, "weights": "bf16", "kv_dtype": "bf16"}
+
+_LENGTHS = ("input_tokens", "output_tokens")
+# InferenceMAX's, whose grid of lengths and clients the shipped points follow.
+_USUAL = {"kv_dtype": "fp8", "chunk_size": 8192, "shortest_percent": 80, "requests_per_client": 10}
+_MOST_REQUESTS = 1_000_000
 
 
 class Validation:
-    """Measurements beside their simulations."""
+    """What `validate` found: measurements beside their simulations. It prints as one table for each source."""
 
     def __init__(self, checks: Sequence[Check], notes: Sequence[str] = ()) -> None:
         self._checks, self._notes = checks, notes
 
     def __repr__(self) -> str:
-        from cascade.charts import validation_tables as display
-
-        return display.as_text(self._checks, self._notes)
+        return "\n\n".join([*(tables.as_text(page_of_check(check)) for check in self._checks), *self._notes])
 
     def _repr_html_(self) -> str:
-        from cascade.charts import validation_tables as display
-
-        return display.as_html(self._checks, self._notes)
+        notes = (f"<p>{tables.escape(note)}</p>" for note in self._notes)
+        return "".join([*(tables.as_html(page_of_check(check)) for check in self._checks), *notes])
 
     @property
     def summary(self) -> list[dict[str, Any]]:
@@ -167,19 +78,22 @@ class Validation:
 
     @property
     def chart(self) -> "alt.VConcatChart":
-        from cascade.charts.validation import simulated_against_measured
+        """Simulated against measured times, as an Altair chart."""
+        from cascade.charts.result_charts import simulated_against_measured
 
         return simulated_against_measured(self._checks)
 
     def save(self, folder: storage.PathLike) -> None:
         """Write the errors as JSON, the table as Parquet, and the chart as PNG and SVG, all named `validation`."""
-        from cascade.charts.validation import save_chart
+        from cascade.charts import rendering
 
         storage.write_json(Path(folder, "validation.json"), {"format_version": FORMAT_VERSION, "sources": self.summary})
         content = io.BytesIO()
         self.table.write_parquet(content)
         storage.write_atomically(Path(folder, "validation.parquet"), content.getvalue())
-        save_chart(self.chart, Path(folder, "validation"))
+        spec = rendering.specification(self.chart)
+        storage.write_atomically(Path(folder, "validation.png"), rendering.as_png(spec))
+        storage.write_atomically(Path(folder, "validation.svg"), rendering.as_svg(spec))
 
 
 def validate(*sources: storage.PathLike, progress: bool = True, **fields: Any) -> Validation:
@@ -189,7 +103,7 @@ def validate(*sources: storage.PathLike, progress: bool = True, **fields: Any) -
     none: the shipped benchmarks, and the runs in `$CASCADE_REFERENCE_DATA/measured` if that is set.
     """
     for name in fields.keys() & _SET_BY_THE_FILES:
-        raise CascadeError(f"The measurements settle {name}. Leave it unset.")
+        raise CascadeError(f"The measurements determine {name}, so it cannot be set. Leave it out.")
     Scenario(**{"chunk_size": 10**8, **fields})  # so that a misspelt field is not blamed on a file
     files, notes = [file for source in sources for file in _files_of(Path(source).expanduser())], []
     if not sources:
@@ -216,3 +130,103 @@ def _files_of(source: Path) -> Iterator[Path]:
                 f"{source} holds no measurements: no CSV or JSON file, and no folder with {REQUESTS_FILE}."
             )
         yield from files
+
+
+def check_points(path: Path, overrides: Mapping[str, Any], *, progress: bool) -> Check:
+    """A table of closed-loop benchmarks: each row is a deployment, a number of clients, and the mean times measured."""
+    table = read_measurements(
+        path,
+        texts=("hardware", "model"),
+        counts=("tensor_parallel", "concurrency", *_LENGTHS),
+        times=("ttft_ms", "tpot_ms"),
+    )
+    results = []
+    with progress_bar(path.name, len(table), "points", shown=progress) as report:
+        for point in table.iter_rows(named=True):
+            try:
+                results.append(run_experiment(prepare(scenario_of(point, overrides)), ignore_progress))
+            except CascadeError as error:
+                raise CascadeError(f"{path}, line {point['line']}: {error}") from None
+            if results[-1].summary["rejected"]:
+                raise CascadeError(
+                    f"{path}, line {point['line']}: its requests exceed HBM or max_model_len. Check the deployment."
+                )
+            report(len(results))
+    warn_of_extrapolation(result.provenance for result in results)
+    rows = table.select(
+        pl.exclude("line", "ttft_ms", "tpot_ms"),
+        measured_ttft_s=pl.col("ttft_ms") / 1000,
+        simulated_ttft_s=pl.Series([result.summary["ttft_mean_s"] for result in results], dtype=pl.Float64),
+        measured_tpot_s=pl.col("tpot_ms") / 1000,
+        simulated_tpot_s=pl.Series([result.summary["tpot_mean_s"] for result in results], dtype=pl.Float64),
+    )
+    return Check(path.stem, "points", rows, _taken_as(_USUAL, {**dict.fromkeys(table.columns), **overrides}))
+
+
+def scenario_of(point: Mapping[str, Any], overrides: Mapping[str, Any]) -> Scenario:
+    """Any column that is named after a Scenario's field sets it. Lengths are drawn evenly, up to the stated ones."""
+    given = _USUAL | {name: value for name, value in point.items() if value != ""}
+    percent, per_client = (_whole(given, name) for name in ("shortest_percent", "requests_per_client"))
+    count = point["concurrency"] * per_client
+    if percent > 100 or not 0 < count <= _MOST_REQUESTS or 0 in (point[name] for name in _LENGTHS):
+        raise CascadeError(
+            "Lengths must be at least 1, shortest_percent must be at most 100, "
+            f"and a point must have 1 to {_MOST_REQUESTS:,} requests."
+        )
+    draw = np.random.default_rng(0)
+    lengths = {name: draw.integers(max(1, point[name] * percent // 100), point[name] + 1, count) for name in _LENGTHS}
+    fields = {name: value for name, value in given.items() if name in Scenario.model_fields}
+    trace = load_trace(pl.DataFrame({"arrival_s": np.zeros(count), **lengths}))
+    return Scenario(**{**_ONE_VLLM, "max_batch_size": point["concurrency"], **fields, **overrides, "trace": trace})
+
+
+def _whole(given: Mapping[str, Any], name: str) -> int:
+    if not str(given[name]).isdecimal():
+        raise CascadeError(f"{name} must be a whole number, not {given[name]!r:.40}.")
+    return int(given[name])
+
+
+def check_run(path: Path, overrides: Mapping[str, Any], *, progress: bool) -> Check:
+    """A recording of one real run, request by request."""
+    name = path.resolve().parent.name if path.name == REQUESTS_FILE else path.stem
+    recording, published = read_recording(path), catalog.shipped("measured_runs").get(name, {})
+    known = {**published.get("scenario", {}), **recording.fields, **overrides}
+    notes = list(recording.notes)
+    with tempfile.TemporaryDirectory() as scratch:
+        if "hardware" not in known:
+            if not has_layer_tables(path.parent):
+                raise CascadeError(
+                    f"{path} does not say what it ran on. Give --hardware, and --model for a GPU's name."
+                )
+            deployment = {field: known[field] for field in MeasuredDeployment.model_fields if field in known}
+            profile, _ = import_profile([str(path.parent)], deployment, published.get("figures", {}))
+            known["hardware"] = Path(scratch, f"{name}.json")
+            save_profile(profile, known["hardware"])
+        usual = _usual_settings(known, path)
+        result = simulate(Scenario(**{**_ONE_VLLM, **usual, **known, "trace": recording.trace}), progress=progress)
+
+    notes += _taken_as(usual, known)
+    if assumed := result.provenance["assumed_figures"]:
+        notes.append(f"Assumed hardware figures: {', '.join(assumed)}.")
+    if rejected := result.summary["rejected"]:
+        raise CascadeError(f"{rejected:,} requests of {path} exceed HBM or max_model_len here. Check the deployment.")
+    simulated = result.requests.select(
+        "arrival_s", "input_tokens", "output_tokens", pl.col("ttft_s", "tpot_s").name.prefix("simulated_")
+    )
+    return Check(name, "requests", simulated.hstack(recording.measured), notes)
+
+
+def _usual_settings(known: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """vLLM's defaults, for whatever the profile does not settle."""
+    profile = load_profile(Scenario(hardware=known["hardware"]).hardware)
+    if not isinstance(profile, HardwareProfile):
+        return _USUAL_ENGINE if isinstance(profile, LayerProfile) else {}
+    if "model" not in known:
+        raise CascadeError(f"Say which model {path} was measured with: give --model, as a name or a config.json.")
+    return _USUAL_DEPLOYMENT | _USUAL_ENGINE
+
+
+def _taken_as(usual: Mapping[str, Any], known: Mapping[str, Any]) -> list[str]:
+    """A note on the usual settings that had to be assumed, if any were."""
+    taken = ", ".join(f"{name} {value}" for name, value in usual.items() if name not in known)
+    return [f"Not recorded, and so assumed: {taken}."] if taken else []

@@ -6,14 +6,14 @@ import ipywidgets
 import polars as pl
 
 from cascade import catalog
-from cascade.charts import explanation_chart as drawing
-from cascade.charts import explanation_text as wording
+from cascade.charts import explanation as drawing
+from cascade.charts.explanation import Explanation
 from cascade.charts.labels import duration
 from cascade.errors import CascadeError, printable
 from cascade.progress import Progress
-from cascade.result import Result
 from cascade.runs import perfetto
-from cascade.runs.explanation import Explanation, explain
+from cascade.runs.explanation import explain
+from cascade.runs.simulation import Result
 from cascade.widgets.parts import LABEL, Background, Canvas, Panel, Report, grid, on_change, paragraph
 
 _MOST_LISTED = 200
@@ -106,7 +106,7 @@ class Inspector(Panel):
         )
 
     def _show(self, explanation: Explanation) -> None:
-        self._explanation, self._text.value = explanation, wording.as_html(explanation)
+        self._explanation, self._text.value = explanation, drawing.as_html(explanation)
         self.canvas.draw(drawing.datasets(explanation), drawing.policies_of(explanation))
 
     def _save(self) -> None:

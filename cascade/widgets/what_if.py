@@ -17,11 +17,10 @@ from cascade.charts.result_tables import page_of
 from cascade.charts.tables import Page, Row
 from cascade.errors import CascadeError
 from cascade.profiles.deployment import deploy
-from cascade.result import Result
-from cascade.runs.comparison import Comparison
+from cascade.runs.execution import run_experiment
 from cascade.runs.jobs import Job, usable_cores
 from cascade.runs.keys import Keys
-from cascade.runs.simulation import run_experiment
+from cascade.runs.simulation import Comparison, Result, as_result
 from cascade.scenario import Scenario, scenario_fields
 from cascade.widgets import what_if_chart
 from cascade.widgets.parts import Background, Canvas, Panel, Report, on_change
@@ -162,7 +161,7 @@ def _run_policies(scenario: Scenario, policies: Sequence[str], report: Report) -
         report_own(0)
         sampler = Sampler(float(experiment.arrival_s[-1]))
         variant = dataclasses.replace(experiment, scenario=scenario.replace(policy=policy))
-        return run_experiment(variant, report_own, sampler), sampler.table
+        return as_result(run_experiment(variant, report_own, sampler)), sampler.table
 
     with ThreadPoolExecutor(usable_cores()) as threads:
         results, usage = zip(*threads.map(run, policies), strict=True)

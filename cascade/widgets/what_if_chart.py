@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 
 from cascade.charts.rendering import policy_colour
-from cascade.result import CAUSES, LENGTH_BINS, Result
-from cascade.runs.comparison import Comparison
+from cascade.result import CAUSES, LENGTH_BINS
+from cascade.runs.simulation import Comparison, Result
 from cascade.widgets.parts import Datasets
 
 LINKS = {"NVMe": "nvme_link", "DRAM": "dram_link", "Between nodes": "remote_link"}

@@ -9,7 +9,7 @@ import ipywidgets
 
 from cascade import catalog
 from cascade.errors import CascadeError
-from cascade.result import Result
+from cascade.runs.simulation import Result
 from cascade.scenario import Scenario, scenario_fields
 from cascade.traces.trace import DEFAULT_CLASS, Trace
 from cascade.widgets.parts import LABEL, grid, on_change

@@ -14,7 +14,7 @@ from stock_vidur import run_on_stock_vidur
 import cascade
 from cascade.backends.experiment import prepare
 from cascade.catalog import BUILT_IN_POLICIES
-from cascade.runs.simulation import run_experiment
+from cascade.runs.execution import run_experiment
 
 needs_vidur = pytest.mark.skipif(not importlib.util.find_spec("vidur"), reason="Vidur has no wheel for this platform")
 

@@ -16,7 +16,7 @@ SMALL = ["--trace", "reasoning", "--duration-s", "60"]
 def test_with_no_arguments_it_compares_four_policies_on_the_stand_in():
     done = run("run")
     assert done.returncode == 0
-    for text in ("mixed (synthetic stand-in): 269,681", "fcfs", "edf", "sjf", "Goodput", "Jain", "p99", "NVMe"):
+    for text in ("mixed (synthetic trace): 269,681", "fcfs", "edf", "sjf", "Goodput", "Jain", "p99", "NVMe"):
         assert text in done.stdout
 
 
@@ -67,7 +67,7 @@ def test_trace_inspect(table_trace):
     done = run("trace", "inspect", table_trace((1, 100, 5), (3.5, 50, 7)), "--json")
     expected = {"format": "table", "requests": 2, "duration_s": 2.5, "input_tokens": 150, "ideal_hit_rate": None}
     assert expected.items() <= json.loads(done.stdout).items()
-    assert "synthetic stand-in" in run("trace", "inspect", "reasoning").stdout
+    assert "synthetic trace" in run("trace", "inspect", "reasoning").stdout
 
 
 def test_a_long_run_shows_progress_and_ctrl_c_ends_it_quietly(table_trace):

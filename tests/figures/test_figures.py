@@ -170,7 +170,7 @@ def test_a_figure_takes_other_models_policies_and_the_users_own_file(name, own_t
     figure = cascade.Figure(name, **parameters, overrides={"duration_s": 200})
     figure.save(tmp_path)
     assert "trace.csv (trace file)" in repr(figure)
-    assert "reasoning (synthetic stand-in)" in (tmp_path / f"{name}.svg").read_text()
+    assert "reasoning (synthetic trace)" in (tmp_path / f"{name}.svg").read_text()
     assert "<b>" not in figure.numbers._repr_html_()
     cells = [cell for row in csv.reader((tmp_path / f"{name}.csv").read_text().splitlines()) for cell in row]
     assert not any(cell.startswith("=") for cell in cells)

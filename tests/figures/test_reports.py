@@ -60,7 +60,7 @@ def test_a_figure_gets_every_file_and_the_scorecard_keeps_both_runs(reports):
     ("page", "texts"),
     [
         ("index.html", ["holds", "differs", "cascade-literal", "synthetic stand-ins", "largely set by that choice"]),
-        ("fig12_by_length.html", ["synthetic stand-in", "matched: the load", "2 seeds", "Versions: cascade"]),
+        ("fig12_by_length.html", ["synthetic trace", "matched: the load", "2 seeds", "Versions: cascade"]),
         ("fig16_attainment.html", ["mine.csv (trace file)", "as-stated: every trace", HOSTILE_CLASS]),
     ],
 )

@@ -61,7 +61,7 @@ def test_each_seeds_answer_passes_and_a_little_more_does_not():
         cascade.capacity(SMALL, ["sjf"], seeds=2, bin_attainment=0).table["fair_capacity_load"][0]
         > row["fair_capacity_load"]
     )
-    assert "synthetic stand-in" in repr(plan)
+    assert "synthetic trace" in repr(plan)
 
 
 @pytest.mark.parametrize("find", ["load", "instances"])

@@ -17,7 +17,7 @@ from polars.testing import assert_frame_equal
 
 import cascade
 from cascade import locations
-from cascade.runs import on_dask
+from cascade.runs import jobs
 
 
 class Cluster(NamedTuple):
@@ -97,13 +97,13 @@ def test_failures_are_reported_run_by_run(cluster, own_files, monkeypatch):
     assert "do not divide" in table["error"][1]
     assert "Shorten the warm-up" in table["error"][2]
 
-    monkeypatch.setattr(on_dask, "code_version", lambda: "older")
+    monkeypatch.setattr(jobs, "code_version", lambda: "older")
     with pytest.warns(cascade.CascadeWarning, match="another version of Cascade"):
         cascade.sweep(own_files, load=[2], scheduler=cluster.client)
 
 
 def test_an_address_where_nobody_answers(empty_cache, monkeypatch):
-    monkeypatch.setattr(on_dask, "_CONNECT_TIMEOUT_S", 0.5)
+    monkeypatch.setattr(jobs, "_CONNECT_TIMEOUT_S", 0.5)
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
         with pytest.raises(cascade.CascadeError, match="No Dask scheduler answers"):

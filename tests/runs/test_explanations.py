@@ -11,7 +11,7 @@ import cascade
 from cascade import CascadeError
 from cascade.backends.native.watchers import EventLog
 from cascade.progress import ignore_progress
-from cascade.runs.replays import play_again, timelines
+from cascade.runs.explanation import play_again, timelines
 
 CROWDED = cascade.Scenario(trace="mixed", duration_s=120, instances=2, load=0.5, hbm_kv_tokens=70_000, dram_gb=150)
 

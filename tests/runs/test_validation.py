@@ -136,7 +136,7 @@ def test_a_point_is_its_clients_mean_and_columns_set_fields(tmp_path, play):
     [
         ("h100,llama3-405b,1,4,100,10,5,5", "does not fit"),
         ("h1000,llama3-70b,4,4,100,10,5,5", "Did you mean 'h100'"),
-        ("h100,llama3-70b,4,0,100,10,5,5", "a point has 1 to"),
+        ("h100,llama3-70b,4,0,100,10,5,5", "a point must have 1 to"),
         ("h100,llama3-70b,4,4,100,10,5", "tpot_ms is missing"),
         ("h100,,4,4,100,10,5,5", "model is missing"),
         ("h100,llama3-70b,4,4,1.000,10,5,5", "input_tokens is '1.000', which is ambiguous"),

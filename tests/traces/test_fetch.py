@@ -130,4 +130,4 @@ def test_one_switch_puts_every_figure_on_bailian_and_the_labels_follow(server, m
 
 def test_a_stand_in_that_was_saved_as_a_file_is_still_labelled(tmp_path):
     cascade.load_trace("reasoning").window(0, 60).save(path := tmp_path / "saved.parquet")
-    assert "saved.parquet (synthetic stand-in)" in repr(cascade.Figure("tables", models="llama3-70b", traces=path))
+    assert "saved.parquet (synthetic trace)" in repr(cascade.Figure("tables", models="llama3-70b", traces=path))

@@ -11,7 +11,7 @@ from cascade.charts.marks import Chart
 from cascade.figures.recipe import IS_QWEN, Measures, Numbers, Recipe, by_policy, overall, span
 from cascade.figures.setup import Setup
 from cascade.progress import ignore_progress
-from cascade.runs.simulation import run_experiment
+from cascade.runs.execution import run_experiment
 from cascade.scenario import Scenario
 from cascade.traces.prefix_tree import NO_RUN, PrefixTree
 from cascade.traces.trace import DEFAULT_CLASS, Trace

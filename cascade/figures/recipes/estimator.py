@@ -16,7 +16,7 @@ from cascade.figures.recipe import Numbers, Recipe, span
 from cascade.figures.runs import SERIES, over_seeds, scenarios
 from cascade.figures.setup import Setup
 from cascade.records import Instance, Request
-from cascade.runs.simulation import run_with_progress
+from cascade.runs.execution import run_with_progress
 from cascade.scenario import Scenario
 
 _ESTIMATES = ("Zero load, no reuse", "Actual load, no reuse", "Actual load, reuse", "Full load, reuse", "Eq. 3, with γ")

@@ -1,4 +1,4 @@
-"""What a trace holds."""
+"""A chart of what a trace holds."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ _INK = "#444444"
 
 
 def trace_overview(trace: Trace) -> alt.VConcatChart:
-    """Lengths by class, the rate over time, and the hit rate against cache size."""
+    """Draw a trace: its lengths by class, its arrival rate over time, and its prefix hit rate against cache size."""
     panels = [panel for panel in (_rate(trace), _hit_rate(trace)) if panel is not None]
     rows = [
         alt.hconcat(*(_lengths(trace, side) for side in ("input", "output"))),

@@ -1,0 +1,66 @@
+"""Running one prepared experiment on its backend, and recording where the result came from."""
+
+import dataclasses
+import platform
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numba
+import numpy as np
+import polars as pl
+
+import cascade
+from cascade.backends import metrics, vidur
+from cascade.backends.experiment import Experiment
+from cascade.backends.native import driver
+from cascade.backends.native.watchers import Watcher
+from cascade.errors import CascadeWarning
+from cascade.profiles.extrapolation import extrapolation
+from cascade.progress import Progress, progress_bar
+from cascade.result import RunRecord
+
+
+def warn_of_extrapolation(provenances: Iterable[dict[str, Any]]) -> None:
+    """Once, however many of the runs went too far."""
+    for message in dict.fromkeys(each["extrapolation"] for each in provenances if "extrapolation" in each):
+        warnings.warn(message, CascadeWarning, stacklevel=3)
+
+
+def run_with_progress(experiment: Experiment, *, shown: bool) -> RunRecord:
+    with progress_bar(experiment.scenario.policy, len(experiment.trace), "requests", shown=shown) as report:
+        return run_experiment(experiment, report)
+
+
+def run_experiment(experiment: Experiment, report: Progress, watcher: Watcher | None = None) -> RunRecord:
+    """A watched run is the native engine's, since only that keeps an event log."""
+    is_on_vidur = experiment.scenario.backend == "vidur" and watcher is None
+    outcomes = vidur.run(experiment, report) if is_on_vidur else driver.run(experiment, report, watcher)
+    requests = metrics.request_table(experiment, outcomes.requests)
+    summary = metrics.summarize(experiment, requests, outcomes.engine_cpu_s)
+    origin = provenance(experiment)
+    if is_on_vidur:
+        origin["versions"]["vidur"] = vidur.VERSION
+    if too_far := extrapolation(experiment.scenario, experiment.deployment.coverage, requests):
+        origin["extrapolation"] = too_far
+    return RunRecord(experiment.scenario, summary, requests, origin)
+
+
+def provenance(experiment: Experiment) -> dict[str, Any]:
+    trace, deployment, block_size = experiment.trace, experiment.deployment, experiment.scenario.block_size
+    versions = {module.__name__: module.__version__ for module in (cascade, numba, np, pl)}
+    return {
+        "versions": {**versions, "python": platform.python_version()},
+        "trace_sha256": experiment.trace_checksum,
+        "trace_format": trace.format,
+        "trace_notes": list(trace.notes),
+        "weights": deployment.weights,
+        "guardband": float(experiment.new_policy_state().guardband),
+        "slo": {name: dataclasses.asdict(targets) for name, targets in experiment.targets.items()},
+        "kv_bytes_per_token": deployment.kv_bytes_per_token,
+        "hbm_kv_tokens": deployment.hbm_blocks * block_size,
+        "dram_kv_tokens": deployment.dram_blocks * block_size,
+        "nvme_kv_tokens": deployment.nvme_blocks * block_size,
+        "assumed_figures": list(deployment.assumed),
+        **({"served_model": deployment.served_model} if deployment.served_model else {}),
+    }
