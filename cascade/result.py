@@ -11,7 +11,7 @@ import polars as pl
 
 from cascade import storage
 from cascade.errors import CascadeError
-from cascade.scenario import Scenario, scenario_fields, stored_scenario
+from cascade.scenario import Scenario, stored_fields, stored_scenario
 
 FORMAT_VERSION = 1
 
@@ -45,7 +45,7 @@ class RunRecord:
         manifest = {
             "format_version": FORMAT_VERSION,
             "summary": self.summary,
-            "scenario": scenario_fields(self.scenario),
+            "scenario": stored_fields(self.scenario),
             "provenance": self.provenance,
             "requests_sha256": hashlib.sha256(parquet.getvalue()).hexdigest(),
         }

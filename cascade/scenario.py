@@ -38,6 +38,9 @@ LOADING_FIELDS = {
 }
 _ENGINE_FIELDS = ("chunk_size", "max_batch_size", "block_size", "max_model_len")
 _MEASURED_FIELDS = ("model", "tensor_parallel", "weights", "kv_dtype")
+# A profile of one deployment brings defaults for some of these. They never count among `model_fields_set`.
+_PROFILE_FIELDS = ("instances", *_ENGINE_FIELDS, *_MEASURED_FIELDS)
+_PROFILE_DEFAULTS = "profile_defaults"  # the key under which a stored scenario records them
 
 TimeUnit = Literal["s", "ms", "us", "ns"]
 Weights = Literal["nvfp4", "fp8", "bf16"]
@@ -133,6 +136,7 @@ class Scenario(Settings):
                 **{LOADING_FIELDS[name]: fields[name] for name in fields.keys() & LOADING_FIELDS}
             )
         self._validate({**_profile_settings(fields.get("hardware")), **fields}, stored=False)
+        self.model_fields_set.intersection_update(fields)
 
     def __hash__(self) -> int:
         return hash(tuple(value for name, value in self if not isinstance(value, Mapping)))
@@ -141,30 +145,44 @@ class Scenario(Settings):
         return [(name, value) for name, value in self if name in self.model_fields_set]
 
     def replace(self, **changes: Any) -> Self:
-        """A validated copy with these changes. A new load, qps or concurrency displaces the old one."""
-        fields = {name: value for name, value in self if name in self.model_fields_set}
+        """Return a validated copy with these fields changed.
+
+        A new `load`, `qps` or `concurrency` replaces whichever of the three was set. A new `hardware` replaces the
+        defaults that the old profile brought, and keeps every field that you set yourself.
+        """
+        chosen = {name: value for name, value in self if name in self.model_fields_set}
         if any(changes.get(name) is not None for name in LOAD_FIELDS):
-            fields = {name: value for name, value in fields.items() if name not in LOAD_FIELDS}
-        return type(self)(**{**fields, **changes})
+            chosen = {name: value for name, value in chosen.items() if name not in LOAD_FIELDS}
+        # Carried over, since the profile's file may no longer be at hand.
+        defaults = {} if "hardware" in changes else {name: getattr(self, name) for name in _PROFILE_FIELDS}
+        copy = type(self)(**{**defaults, **chosen, **changes})
+        copy.model_fields_set.intersection_update({*chosen, *changes})
+        return copy
 
     def to_yaml(self) -> str:
-        """Every field, so that the text keeps its meaning whatever the defaults become."""
-        fields = {"format_version": FORMAT_VERSION, **scenario_fields(self)}
+        """Return the scenario as YAML. It lists every field, so it keeps its meaning if the defaults change."""
+        fields = {"format_version": FORMAT_VERSION, **stored_fields(self)}
         return yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)
 
     @classmethod
     def from_yaml(cls, text: str) -> Self:
+        """Read a scenario from YAML. A field that is left out keeps its default."""
         fields = storage.parse_yaml(text)
         if not isinstance(fields, dict):
             raise CascadeError("A scenario is a mapping of fields, such as `instances: 4`.")
         storage.check_format_version(fields.pop("format_version", 1), FORMAT_VERSION, "The scenario")
-        return cls(**{str(name): value for name, value in fields.items()})
+        from_profile = _pop_profile_defaults(fields)
+        scenario = cls(**{str(name): value for name, value in fields.items()})
+        scenario.model_fields_set.difference_update(from_profile)
+        return scenario
 
     def save(self, path: storage.PathLike) -> None:
+        """Write the scenario to a YAML file, which `load_file` and `cascade run` read."""
         storage.write_atomically(path, self.to_yaml().encode())
 
     @classmethod
     def load_file(cls, path: storage.PathLike) -> Self:
+        """Read a scenario from a YAML file."""
         text = storage.read_text(path)
         try:
             return cls.from_yaml(text)
@@ -232,6 +250,13 @@ def scenario_fields(scenario: Scenario) -> dict[str, Any]:
     return {**scenario.model_dump(mode="json"), **(recipe or {})}
 
 
+def stored_fields(scenario: Scenario) -> dict[str, Any]:
+    """`scenario_fields`, with a record of the values that the hardware profile brought, if it brought any."""
+    fields = scenario_fields(scenario)
+    brought = [name for name in _profile_settings(scenario.hardware) if name not in scenario.model_fields_set]
+    return {**fields, _PROFILE_DEFAULTS: {name: fields[name] for name in brought}} if brought else fields
+
+
 def loading_arguments(scenario: Scenario) -> dict[str, Any]:
     return {argument: getattr(scenario, name) for name, argument in LOADING_FIELDS.items()}
 
@@ -256,9 +281,19 @@ def depends_on_seed(scenario: Scenario) -> bool:
 
 def stored_scenario(fields: Mapping[str, Any]) -> Scenario:
     """The scenario of a saved result, whose files and policy need not exist here."""
-    scenario = Scenario.__new__(Scenario)
+    scenario, fields = Scenario.__new__(Scenario), dict(fields)
+    from_profile = _pop_profile_defaults(fields)
     scenario._validate(fields, stored=True)
+    scenario.model_fields_set.difference_update(from_profile)
     return scenario
+
+
+def _pop_profile_defaults(fields: dict[str, Any]) -> list[str]:
+    """The stored fields that still hold what the profile brought. One that was edited since is the user's own."""
+    brought = fields.pop(_PROFILE_DEFAULTS, {})
+    if not isinstance(brought, dict):
+        raise CascadeError(f"{_PROFILE_DEFAULTS} must be a mapping of fields to values. It is safe to delete it.")
+    return [name for name in _PROFILE_FIELDS if name in brought and brought[name] == fields.get(name)]
 
 
 def _is_in_memory(trace: object) -> bool:

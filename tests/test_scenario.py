@@ -1,4 +1,6 @@
 import pickle
+import shutil
+from pathlib import Path
 
 import pydantic
 import pytest
@@ -6,6 +8,9 @@ import pytest
 import cascade
 from cascade import Scenario
 from cascade.backends.experiment import Targets, prepare
+
+SERVER, LAYERS = (Path(__file__).parent / "formats/v1" / name for name in ("server.json", "layers.json"))
+SLO = {"ttft_s": 1, "tpot_s": 1}
 
 
 def test_it_round_trips_through_yaml_and_pickle(tmp_path):
@@ -62,6 +67,7 @@ def test_a_bad_value_is_named(fields, message):
     [
         ("format_version: 2", "Upgrade"),
         ("- a list", "mapping"),
+        ("profile_defaults: 3", "profile_defaults must be a mapping"),
         ("load: [", "Not valid YAML"),
         ("trace: !!python/object/apply:os.getcwd []", "Not valid YAML"),
     ],
@@ -87,3 +93,46 @@ class TestTargets:
     def test_a_class_that_the_trace_lacks_is_a_mistake(self):
         with pytest.raises(cascade.CascadeError, match="Did you mean 'chatbot'"):
             prepare(Scenario(trace="uniform", slo={"chat": {"ttft_s": 1}}))
+
+
+class TestDefaultsFromAProfile:
+    """The server's profile brings one instance of one GPU and its engine's sizes. The other brings its model."""
+
+    def test_new_hardware_drops_them_and_keeps_what_the_user_set(self):
+        scenario = Scenario(hardware=SERVER, max_batch_size=32, load=2)  # the batch size is the profile's own, too
+        assert (scenario.instances, scenario.chunk_size, scenario.max_model_len) == (1, 128, 8192)
+        assert scenario.replace(hardware="h100") == Scenario(hardware="h100", max_batch_size=32, load=2)
+
+    def test_each_profile_in_a_chain_brings_only_its_own(self):
+        on_layers = Scenario(hardware=SERVER).replace(instances=3).replace(qps=1).replace(hardware=LAYERS)
+        assert (on_layers.model, on_layers.weights, on_layers.chunk_size) == ("llama3.1-8b", "bf16", 512)
+        assert on_layers.replace(hardware=SERVER) == Scenario(hardware=SERVER, instances=3, qps=1)
+        assert on_layers.replace(hardware="gb200") == Scenario(instances=3, qps=1)
+
+    def test_other_changes_keep_them_even_without_the_file(self, tmp_path):
+        scenario = Scenario(hardware=shutil.copy(SERVER, tmp_path))
+        Path(scenario.hardware).unlink()
+        assert scenario.replace(load=2).chunk_size == 128
+        assert scenario.replace(load=2).replace(hardware="h100").chunk_size == 512
+
+    def test_they_stay_the_profiles_through_pickle_yaml_and_a_saved_result(self, tmp_path, table_trace):
+        chosen = {"trace": table_trace((0, 9, 2)), "instances": 1}
+        scenario = Scenario(hardware=SERVER, **chosen)
+        cascade.simulate(scenario).save(tmp_path)
+        for restored in (
+            pickle.loads(pickle.dumps(scenario)),
+            Scenario.load_file(tmp_path / "scenario.yaml"),
+            cascade.Result.load(tmp_path).scenario,
+        ):
+            assert (restored, hash(restored)) == (scenario, hash(scenario))
+            assert restored.replace(hardware="h100") == Scenario(hardware="h100", **chosen)
+
+    def test_a_value_edited_in_a_saved_file_is_the_users(self):
+        edited = Scenario(hardware=SERVER).to_yaml().replace("\nchunk_size: 128", "\nchunk_size: 256")
+        assert Scenario.from_yaml(edited).replace(hardware="h100") == Scenario(hardware="h100", chunk_size=256)
+
+    def test_a_sweep_over_hardware_matches_separate_runs(self, table_trace):
+        chosen = {"trace": table_trace((0, 900, 2), (0, 900, 2)), "model": "llama3.1-8b", "slo": {"default": SLO}}
+        swept = cascade.sweep(Scenario(hardware=SERVER, **chosen), hardware=["h100"], cache=False)
+        alone = cascade.simulate(Scenario(hardware="h100", **chosen))
+        assert swept["ttft_p99_s"].to_list() == [alone.summary["ttft_p99_s"]]

@@ -1,8 +1,5 @@
-# What `cascade run` does with no arguments: the paper's Qwen cluster on the Mixed stand-in,
-# at a load just past what FCFS can carry.
+# What `cascade run` does with no arguments: the default cluster, which is the paper's Qwen one, on the synthetic
+# Mixed trace, at a load just past what FCFS can carry. The cluster is left unset, so that a profile can bring its own.
 format_version: 1
 trace: mixed
-model: qwen2.5-72b-mha
-hardware: gb200
-instances: 9
 load: 1.1
