@@ -107,7 +107,7 @@ def violation_cause() -> pl.Expr:
 
 def summarize(experiment: Experiment, table: pl.DataFrame, engine_cpu_s: float) -> dict[str, Any]:
     measured = table.filter(~pl.col("warmup"))
-    window_s = _window_s(experiment, measured)
+    window_s = _window_s(experiment, table, measured)
     by_length, by_class = _violation_rates(measured, "length_bin"), _violation_rates(measured, "class")
     causes = dict(measured["cause"].value_counts().iter_rows())
     output, ttft, tpot = pl.col("output_tokens"), pl.col("ttft_s"), pl.col("tpot_s")
@@ -160,14 +160,26 @@ def _by_tenant(measured: pl.DataFrame) -> dict[str, Any]:
     }
 
 
-def _window_s(experiment: Experiment, measured: pl.DataFrame) -> float:
+def _window_s(experiment: Experiment, table: pl.DataFrame, measured: pl.DataFrame) -> float:
     """The arrival window; or the whole run, for closed-loop clients and for requests that all arrive at once."""
-    start_s = experiment.scenario.warmup_s
+    start_s, is_closed_loop = experiment.scenario.warmup_s, experiment.scenario.concurrency is not None
     arrivals_s: float = measured["arrival_s"][-1] - start_s
-    if arrivals_s > 0 and experiment.scenario.concurrency is None:
+    if arrivals_s > 0 and not is_closed_loop:
         return arrivals_s
+    if is_closed_loop and start_s and (own_tokens := int(measured["generated_tokens"].sum())):
+        # Every client is part-way through a request when the warm-up ends. Those requests are left out of the
+        # metrics, so their share of the time is too. Throughput is then the rate at which tokens really came.
+        run_s = float(table["end_s"].to_numpy().max()) - start_s
+        return run_s * own_tokens / (own_tokens + _tokens_after(start_s, table.filter("warmup")))
     # If everything was rejected on arrival, no time passed; any window then gives no goodput.
     return float(measured["end_s"].to_numpy().max()) - start_s or 1.0
+
+
+def _tokens_after(time_s: float, requests: pl.DataFrame) -> float:
+    """How many of their tokens came after that time, taking each request's tokens as evenly spaced."""
+    gaps_left = ((pl.col("end_s") - time_s) / pl.col("tpot_s")).ceil()
+    tokens = pl.min_horizontal(gaps_left, "generated_tokens")
+    return float(requests.filter(pl.col("end_s") > time_s).select(tokens.sum()).item())
 
 
 def _violation_rates(measured: pl.DataFrame, group: str) -> dict[str, float]:
