@@ -8,7 +8,6 @@ dependencies:
   - aiohttp>=3.10
   - altair>=6.0
   - anywidget>=0.9
-  - backports.zstd>=1.0
   - cloudpickle>=3.0
   - distributed>=2025.1
   - ipykernel>=6.29
@@ -31,6 +30,8 @@ dependencies:
   - tqdm>=4.66
   - typer>=0.16
   - vl-convert-python>=1.8
+  - webencodings>=0.5.1
+  - xopen>=2.1
   - pip
   - pip:
       - --editable .

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from measuring import measure, report, warm_up
 
-from cascade import locations
+from cascade.cache import cache_root
 
 PAPER, STUDIES = ((sys.executable, "-m", "cascade", "figures", group) for group in ("paper", "studies"))
 
@@ -19,7 +19,7 @@ def main() -> None:
     warm_up()
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        (scratch / "engine").symlink_to((locations.cache_root() / "engine").resolve())
+        (scratch / "engine").symlink_to((cache_root() / "engine").resolve())
         environment = {"CASCADE_CACHE_DIR": folder}
         quick = measure([*PAPER, "--quick", "--out", scratch / "quick"], environment)
         report("quick, no cached runs", quick.wall_s / 60, "min", at_most=3)

@@ -11,7 +11,7 @@ import polars as pl
 from measuring import CASCADE_RUN, Finished, measure, report, warm_up
 
 import cascade
-from cascade import locations
+from cascade.cache import cache_root
 from cascade.traces.prefix_tree import NO_RUN
 
 TIMES = 10
@@ -73,7 +73,7 @@ def report_process(what: str, finished: Finished, *, most_s: float | None = None
 
 def main(folder: Path) -> None:
     warm_up()
-    (folder / "engine").symlink_to(locations.cache_root() / "engine")
+    (folder / "engine").symlink_to(cache_root() / "engine")
     empty_cache, file = {"CASCADE_CACHE_DIR": str(folder)}, folder / "trace"
 
     ids = write_bailian(file, 1)

@@ -1,16 +1,17 @@
 """Reading users' files with clear errors, and writing files whole or not at all."""
 
-import codecs
 import contextlib
+import io
 import json
 import os
 import re
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import webencodings
 import yaml
 from pydantic import ValidationError
 from pydantic_core import from_json
@@ -21,6 +22,10 @@ PathLike = str | os.PathLike[str]
 
 MAX_NESTING = 201  # that of pydantic's JSON parser, which cannot be set
 MAX_YAML_VALUES = 1_000_000  # with every alias spelt out
+NOT_TEXT = (
+    "not UTF-8 text. Save it as UTF-8. If it is an archive or is compressed, unpack it; "
+    "if it is an Excel workbook, save the sheet as CSV."
+)
 
 _NOT_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++')
 _TOO_DEEP = f"nested more than {MAX_NESTING} deep, which is the limit"
@@ -44,15 +49,20 @@ def read_bytes(path: PathLike) -> bytes:
 
 
 def read_text(path: PathLike) -> str:
-    content = read_bytes(path)
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return "".join(decode([read_bytes(path)], path))
+
+
+def decode(chunks: Iterable[bytes], name: object) -> Iterator[str]:
+    """UTF-8, unless a byte-order mark says UTF-16. Every kind of line ending becomes a newline."""
+    line, newlines = 1, io.IncrementalNewlineDecoder(None, translate=True)
     try:
-        return content.decode("utf-16" if is_utf16 else "utf-8-sig")
+        for text in map(newlines.decode, webencodings.iter_decode(chunks, "utf-8", "strict")[0]):
+            yield text
+            line += text.count("\n")
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise CascadeError(
-            f"{path}, line {line}: not UTF-8 text. Save it as UTF-8, or unpack it if it is compressed."
-        ) from None
+        line += max(error.object.count(ending, 0, error.start) for ending in (b"\n", b"\r"))
+        raise CascadeError(f"{name}, line {line}: {NOT_TEXT}") from None
+    yield newlines.decode("", final=True)
 
 
 def read_json_object(path: PathLike) -> dict[str, Any]:
@@ -163,28 +173,6 @@ def check_writable(folder: PathLike) -> None:
         tempfile.TemporaryFile(dir=next(filter(Path.exists, [target, *target.parents]))).close()
     except OSError as error:
         raise _unwritable(folder, error) from None
-
-
-def sizes_by_use(folder: Path, pattern: str) -> dict[Path, int]:
-    """The bytes of each entry of a cache, from the least recently used on."""
-    found = {}
-    for path in folder.glob(pattern):
-        with contextlib.suppress(OSError):  # another process may have just removed it
-            found[path] = path.stat()
-    return {path: found[path].st_size for path in sorted(found, key=lambda path: found[path].st_mtime_ns)}
-
-
-def trim(sizes: Mapping[Path, int], most_bytes: float) -> int:
-    """Remove the first entries until the rest fit. Returns how many went."""
-    removed, excess = 0, sum(sizes.values()) - most_bytes
-    for path, size in sizes.items():
-        if excess <= 0 < most_bytes:
-            break
-        with contextlib.suppress(OSError):
-            path.unlink()
-            removed += 1
-        excess -= size
-    return removed
 
 
 def _unwritable(path: PathLike, error: OSError) -> CascadeError:

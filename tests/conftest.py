@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 
 import cascade
-from cascade import locations
+from cascade.cache import cache_root
 
 
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
     """No cached runs, for this process and its children. The compiled engine is kept."""
-    engine, root = locations.cache_root() / "engine", tmp_path / "cache"
+    engine, root = cache_root() / "engine", tmp_path / "cache"
     cascade.simulate(cascade.Scenario(trace="reasoning", duration_s=5))
     root.mkdir()
     (root / "engine").symlink_to(engine.resolve())

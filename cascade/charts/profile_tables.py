@@ -7,10 +7,9 @@ from rich.text import Text
 from cascade.charts.labels import duration
 from cascade.errors import printable
 from cascade.estimator import new_policy_state, prefill_s, step_s
-from cascade.profiles.deployment import deploy
+from cascade.profiles.deployment import Profile, deploy
 from cascade.profiles.hardware import HardwareProfile, Sourced
 from cascade.profiles.layers import LayerProfile
-from cascade.profiles.loading import Profile
 from cascade.profiles.server import ServerProfile
 from cascade.profiles.step_times import SEQUENCE_OVERHEAD_S
 from cascade.scenario import Scenario

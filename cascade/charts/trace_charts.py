@@ -8,7 +8,7 @@ import polars as pl
 from cascade.charts.labels import short_name
 from cascade.errors import printable
 from cascade.traces import describing
-from cascade.traces.hit_curve import hit_rate_by_cache_size
+from cascade.traces.describing import hit_rate_by_cache_size
 from cascade.traces.trace import Trace
 
 _WIDTH, _HEIGHT = 340, 190

@@ -6,7 +6,7 @@ from cascade.charts import labels as numbers
 from cascade.charts.labels import short_name
 from cascade.charts.tables import Page, Row
 from cascade.traces import describing
-from cascade.traces.hit_curve import hit_rate_by_cache_size
+from cascade.traces.describing import hit_rate_by_cache_size
 from cascade.traces.prefix_tree import Integers
 from cascade.traces.trace import DEFAULT_CLASS, Trace
 

@@ -29,8 +29,8 @@ def import_(
 ) -> None:
     """Make a profile of your own hardware. CSVs by layer need --model, and are taken as bf16 by default."""
     from cascade.charts.profile_tables import example_times
+    from cascade.profiles.hardware import save_profile
     from cascade.profiles.importers.sources import import_profile
-    from cascade.profiles.stored import save_profile
 
     given = _given(flags)
     Scenario(**given)  # so that a misspelt name is found first
@@ -58,7 +58,7 @@ def show(
     from rich.console import Console
 
     from cascade.charts import profile_tables as display
-    from cascade.profiles.loading import load_profile
+    from cascade.profiles.deployment import load_profile
 
     profile = load_profile(name)
     if as_json:

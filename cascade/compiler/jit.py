@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 import numba
 
 from cascade import locations
+from cascade.cache import cache_root
 from cascade.errors import CascadeWarning
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -18,7 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # All that compiled code is made of, constants included.
 _SOURCES = (
     *("compiler/*.py", "records.py", "estimator.py", "scheduler/*.py", "kv/*.py"),
-    *("backends/native/*.py", "profiles/step_times.py", "traces/prefix_tree.py", "traces/hit_curve.py"),
+    *("backends/native/*.py", "profiles/step_times.py", "traces/prefix_tree.py", "traces/describing.py"),
 )
 
 
@@ -62,7 +63,7 @@ def _share_one_version(dispatcher: Any) -> None:
 
 @cache
 def _cache_folder() -> Path | None:
-    root = locations.cache_root()
+    root = cache_root()
     folder = Path(root, "engine", sources_digest())
     try:
         folder.mkdir(parents=True, exist_ok=True)

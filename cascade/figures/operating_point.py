@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from cascade import catalog
 from cascade.backends.experiment import prepare
+from cascade.cache import RunCache
 from cascade.errors import CascadeError
 from cascade.estimator import attention_pairs, step_s
 from cascade.figures.setup import Setup
 from cascade.runs.batch import run_or_raise
-from cascade.runs.cache import RunCache
 from cascade.runs.keys import Keys
 from cascade.scenario import Scenario
 

@@ -10,11 +10,11 @@ import nbformat
 from cascade import catalog, locations, storage
 from cascade.backends import vidur
 from cascade.backends.experiment import prepare
+from cascade.cache import RunCache
 from cascade.errors import CascadeError, unknown_name
 from cascade.figures.recipe import STUDY
 from cascade.figures.setup import Setup
 from cascade.profiles.deployment import deploy
-from cascade.runs.cache import RunCache
 from cascade.runs.jobs import connect
 from cascade.scenario import loading_arguments
 

@@ -12,7 +12,7 @@ from cascade.errors import CascadeError
 from cascade.estimator import new_policy_state, prefill_s, step_s
 from cascade.live.client import Server, connect, run_to_end
 from cascade.live.probes import SILENCE_S, LmCache, Measured, Prober, measure_tiers
-from cascade.profiles.fitting import fit_non_negative
+from cascade.profiles.importers.measurements import fit_non_negative
 from cascade.profiles.server import Engine, Probe, ServerProfile, Steps
 from cascade.progress import progress_bar
 from cascade.records import PolicyState

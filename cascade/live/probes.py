@@ -15,7 +15,7 @@ from cascade.errors import CascadeError, CascadeWarning
 from cascade.estimator import prefill_s
 from cascade.live.client import Answer, Server, base_url, random_tokens
 from cascade.live.config import TARGET_KEY
-from cascade.profiles.fitting import fit_non_negative
+from cascade.profiles.importers.measurements import fit_non_negative
 from cascade.profiles.server import Engine, Tier, Tiers
 from cascade.progress import Progress
 from cascade.records import PolicyState

@@ -1,24 +1,35 @@
-"""A model on a GPU: what one instance can hold, and how fast it computes and moves KV."""
+"""A model on a scenario's hardware: what one instance can hold, and how fast it computes and moves KV."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from cascade.errors import CascadeError
-from cascade.profiles.hardware import Figures, HardwareProfile, Sourced
+from pydantic import ValidationError
+
+from cascade import catalog, locations, storage
+from cascade.errors import CascadeError, unknown_name
+from cascade.profiles.hardware import FORMAT_VERSION, Coverage, Figures, HardwareProfile, Sourced
 from cascade.profiles.layers import LayerProfile
-from cascade.profiles.loading import load_profile
-from cascade.profiles.models import load_model
+from cascade.profiles.models import BYTES_PER_VALUE, Shard, load_model
 from cascade.profiles.server import ServerProfile, Tier
-from cascade.profiles.shard import BYTES_PER_VALUE, Shard
 from cascade.profiles.step_times import SEQUENCE_OVERHEAD_S, StepTimes, compose_step_times
-from cascade.profiles.stored import Coverage
 from cascade.scenario import Scenario
+
+if TYPE_CHECKING:  # the live hook imports this module inside vLLM, and has no use for polars
+    import polars as pl
+
+Profile = HardwareProfile | LayerProfile | ServerProfile
+
+_KINDS: dict[str, type[Profile]] = {catalog.LAYER_PROFILE: LayerProfile, catalog.SERVER_PROFILE: ServerProfile}
 
 # What a server's profile settles for good.
 _MEASURED_IN = ("model", "weights", "kv_dtype")
 # Nothing tells a client how large a server's disk is.
 _ASSUMED_DISK_GB = 1e6
+
+_FAR = 4  # times the most that was measured
+_NOTICEABLE_SHARE = 0.01  # of the requests
 
 
 class LinkSpeed(NamedTuple):
@@ -52,6 +63,28 @@ def deploy(scenario: Scenario) -> Deployment:
         return _from_kernels(scenario, profile, shard, profile.step_times)
     shard = _fit_shard(scenario, profile)
     return _from_kernels(scenario, profile, shard, compose_step_times(shard, profile))
+
+
+def load_profile(name_or_path: str) -> Profile:
+    if name_or_path in catalog.hardware_names():
+        return _shipped(name_or_path)
+    if not catalog.is_path(name_or_path):
+        raise unknown_name("hardware", name_or_path, catalog.hardware_names())
+    return _read(name_or_path)
+
+
+@cache
+def _shipped(name: str) -> Profile:
+    return _read(locations.DATA / "hardware" / f"{name}.json")
+
+
+def _read(path: storage.PathLike) -> Profile:
+    content = storage.read_json_object(path)
+    storage.check_format_version(content.get("format_version"), FORMAT_VERSION, path)
+    try:
+        return _KINDS.get(str(content.get("kind")), HardwareProfile).model_validate(content)
+    except ValidationError as error:
+        raise CascadeError(f"{path} is not a hardware profile: {storage.describe_invalid(error)}") from None
 
 
 def _as_served(scenario: Scenario, profile: ServerProfile) -> Deployment:
@@ -208,3 +241,29 @@ def _assumed_figures(scenario: Scenario, hardware: HardwareProfile | LayerProfil
 def _either(choices: list[int] | list[str]) -> str:
     *others, last = map(str, choices)
     return f"{', '.join(others)} or {last}" if others else last
+
+
+def extrapolation(scenario: Scenario, coverage: Coverage | None, requests: "pl.DataFrame") -> str | None:
+    """A warning if the run went far beyond what its profile measured, or None. It is the same under every policy."""
+    if coverage is None:
+        return None
+    served = requests.filter(requests["generated_tokens"] > 0)
+    if served.is_empty():
+        return None
+
+    def usual_most(tokens: "pl.Series") -> Any:
+        return tokens.quantile(1 - _NOTICEABLE_SHARE, "higher")
+
+    prompt = served["input_tokens"]
+    reached = {
+        "contexts of {:,} tokens": (usual_most(prompt + served["output_tokens"]), coverage.context_tokens),
+        "steps of {:,} tokens": (min(usual_most(prompt), scenario.chunk_size), coverage.batch_tokens),
+        "batches of {:,} requests": (served["arrival_decodes"].max(), coverage.sequences),
+    }
+    far = [what.format(most) for what, (value, most) in reached.items() if (value or 0) >= _FAR * most]
+    if not far:
+        return None
+    return (
+        f"{scenario.hardware} was measured up to {' and '.join(far)}. This run goes {_FAR} or more times as far, "
+        "and its times there are extrapolated."
+    )

@@ -1,11 +1,28 @@
-"""The stored form of a hardware profile: kernel times, sizes and link speeds, each with its provenance."""
+"""The stored form of a hardware profile, in which every figure has its source; and what all profiles share."""
 
+import json
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
-from cascade import catalog
-from cascade.profiles.stored import FORMAT_VERSION, Amount, Coverage, Stored, check_axis
+from cascade import catalog, storage
+
+FORMAT_VERSION = 1
+
+Amount = Annotated[float, Field(ge=0)]
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Coverage(Stored):
+    """The most that was measured. Times beyond it are extrapolated."""
+
+    batch_tokens: PositiveInt
+    sequences: PositiveInt
+    context_tokens: PositiveInt
 
 
 class Sourced(Stored):
@@ -105,3 +122,18 @@ class HardwareProfile(Stored):
     attention: AttentionTable
     all_reduce: dict[int, AllReduceTable]  # by the number of GPUs
     coverage: Coverage | None = None
+
+
+def check_axis(name: str, values: list[int]) -> None:
+    if len(values) < 2 or values != sorted(set(values)):
+        raise ValueError(f"{name} must be two or more rising values.")
+
+
+def to_json(profile: Stored) -> str:
+    """With each innermost list or object on one line."""
+    spread = json.dumps(profile.model_dump(mode="json"), indent=1)
+    return re.sub(r"[\[{][^\[\]{}]*[\]}]", lambda match: re.sub(r"\n *", "", match[0]), spread) + "\n"
+
+
+def save_profile(profile: Stored, path: storage.PathLike) -> None:
+    storage.write_atomically(path, to_json(profile).encode())

@@ -5,11 +5,19 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import PositiveInt, model_validator
 
-from cascade.profiles.hardware import Figure, Figures, PositiveFigure, Sourced
-from cascade.profiles.models import ModelShape
-from cascade.profiles.shard import BYTES_PER_VALUE, Shard
+from cascade.profiles.hardware import (
+    FORMAT_VERSION,
+    Amount,
+    Coverage,
+    Figure,
+    Figures,
+    PositiveFigure,
+    Sourced,
+    Stored,
+    check_axis,
+)
+from cascade.profiles.models import BYTES_PER_VALUE, ModelShape, Shard
 from cascade.profiles.step_times import TABLE_TOKENS, AttentionTerms, StepTimes, along, never_falling
-from cascade.profiles.stored import FORMAT_VERSION, Amount, Coverage, Stored, check_axis
 from cascade.scenario import KvDtype, Weights
 
 

@@ -7,8 +7,8 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from cascade import storage
 from cascade.errors import printable
+from cascade.profiles.hardware import FORMAT_VERSION, Amount, Coverage, Stored, check_axis
 from cascade.profiles.step_times import TABLE_TOKENS, AttentionTerms, StepTimes, along
-from cascade.profiles.stored import FORMAT_VERSION, Amount, Coverage, Stored, check_axis
 
 
 class Engine(Stored):

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from cascade.errors import CascadeError
 from cascade.profiles.hardware import AttentionFit, GemmTable, HardwareProfile, KernelFigures
-from cascade.profiles.shard import BYTES_PER_VALUE, Shard
+from cascade.profiles.models import BYTES_PER_VALUE, Shard
 
 Floats = NDArray[np.float64]
 

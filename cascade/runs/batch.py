@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+from cascade.cache import RunCache
 from cascade.errors import CascadeError
 from cascade.progress import progress_bar
-from cascade.runs.cache import RunCache
 from cascade.runs.jobs import Job, Outcome, failure, run_on_dask, run_on_threads
 from cascade.runs.keys import Keys
 from cascade.scenario import Scenario, scenario_fields

@@ -16,7 +16,7 @@ from cascade.backends.experiment import Experiment
 from cascade.backends.native import driver
 from cascade.backends.native.watchers import Watcher
 from cascade.errors import CascadeWarning
-from cascade.profiles.extrapolation import extrapolation
+from cascade.profiles.deployment import extrapolation
 from cascade.progress import Progress, progress_bar
 from cascade.result import RunRecord
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from cascade import catalog, locations
+from cascade.cache import checksum_at
 from cascade.profiles.models import config_path
 from cascade.scenario import Scenario, depends_on_seed, scenario_fields
 from cascade.scheduler.policies import snapshot_of
-from cascade.traces.cache import checksum_at
 from cascade.traces.loading import checksum_of
 from cascade.traces.trace import Trace
 

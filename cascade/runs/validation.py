@@ -15,12 +15,11 @@ from cascade.backends.experiment import prepare
 from cascade.charts import tables
 from cascade.charts.result_tables import page_of_check
 from cascade.errors import CascadeError
-from cascade.profiles.hardware import HardwareProfile
+from cascade.profiles.deployment import load_profile
+from cascade.profiles.hardware import HardwareProfile, save_profile
 from cascade.profiles.importers.measurements import read_measurements
 from cascade.profiles.importers.sources import has_layer_tables, import_profile
 from cascade.profiles.layers import LayerProfile, MeasuredDeployment
-from cascade.profiles.loading import load_profile
-from cascade.profiles.stored import save_profile
 from cascade.progress import ignore_progress, progress_bar
 from cascade.result import Check
 from cascade.runs.execution import run_experiment, warn_of_extrapolation

@@ -1,21 +1,13 @@
-"""Block ids: reading them, finding their block size, and folding them into a tree."""
+"""From block ids, or named prefixes, to a prefix tree."""
 
-import contextlib
-import re
-from array import array
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import polars as pl
 
 from cascade.traces import limits
-from cascade.traces.faults import TraceError
+from cascade.traces.limits import TraceError
 from cascade.traces.prefix_tree import ID_BYTES, NO_RUN, Integers, PrefixTree
 from cascade.traces.sessions import NO_TURN
-
-_PUNCTUATION = str.maketrans(dict.fromkeys("[](){},;|'\"", " "))
-_WHOLE = re.compile(r"-?\d{1,20}|-?\d{1,15}\.0+")  # a float of more digits has lost some
 
 
 class Hashed(NamedTuple):
@@ -30,32 +22,6 @@ class Hashed(NamedTuple):
 class Blocks(NamedTuple):
     size: int
     cover_output: bool
-
-
-def packed_ids(lists: Sequence[Any], name: str, lines: pl.Series) -> pl.Series:
-    packed = [None if ids is None else _pack(ids) for ids in lists]
-    for row, ids in enumerate(lists):
-        if packed[row] is None and ids is not None:
-            raise TraceError(f"{name} must be a list of 64-bit integers.", lines[row])
-    return pl.Series(name, packed, pl.Binary)
-
-
-def _pack(ids: Any) -> bytes | None:
-    if isinstance(ids, str):
-        ids = ids.translate(_PUNCTUATION).split()
-        with contextlib.suppress(ValueError):
-            ids = list(map(int, ids))
-    elif isinstance(ids, np.ndarray | tuple):
-        ids = ids.tolist() if isinstance(ids, np.ndarray) else list(ids)
-    if not isinstance(ids, list):
-        return None
-    with contextlib.suppress(TypeError, OverflowError):
-        return array("Q", ids).tobytes()
-    # Hashes also come signed, as floats, or as text.
-    numbers = [int(text.partition(".")[0]) for text in map(str, ids) if _WHOLE.fullmatch(text)]
-    if len(numbers) < len(ids) or not -(2**63) <= min(numbers) <= max(numbers) < 2**64:
-        return None
-    return array("Q", [number % 2**64 for number in numbers]).tobytes()
 
 
 def settle_blocks(rows: Hashed, stated: int | None, may_cover_output: bool, notes: list[str]) -> Blocks:

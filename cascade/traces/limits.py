@@ -1,4 +1,6 @@
-"""How large a trace may be. docs/trace-formats.md lists these."""
+"""How large a trace may be, and the errors for one that is faulty or past a limit. The manual lists the limits."""
+
+from cascade.errors import CascadeError
 
 MAX_ROWS = 100_000_000  # empty ones too
 MAX_COLUMNS = 10_000
@@ -13,3 +15,24 @@ MAX_BLOCK_IDS = 1_000_000_000
 MAX_CLASSES = 10_000
 # Much later than this, a float can no longer tell the steps of a simulation apart.
 MAX_DURATION_S = 1e9
+
+
+class TraceError(ValueError):
+    """A fault in a file's content. Its message goes after the file's name, which only the caller knows."""
+
+    def __init__(self, problem: str, line: int | None = None) -> None:
+        super().__init__(problem)
+        self.line = line
+
+    def in_file(self, name: object, place: str = "line") -> CascadeError:
+        """The error for the user. `place` is the word for what `line` counts."""
+        return CascadeError(f"{name} {self}" if self.line is None else f"{name}, {place} {self.line}: {self}")
+
+
+class ColumnsNotFoundError(TraceError):
+    """In delimited text, this may only mean that the header is further down."""
+
+
+def check_row_count(rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise TraceError(f"has more than {MAX_ROWS:,} rows, which is the limit. Split it.")

@@ -7,15 +7,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from cascade import catalog
+from cascade import cache, catalog
 from cascade.errors import CascadeError, CascadeWarning, unknown_name
-from cascade.traces import cache, mixing, public
+from cascade.traces import mixing, public
 from cascade.traces.assembly import Reading
-from cascade.traces.columns import role_and_unit
+from cascade.traces.formats.cascade_parquet import holds_synthetic_trace
+from cascade.traces.formats.table import PER_SECOND, role_and_unit
 from cascade.traces.reading import read_dataframe, read_file
-from cascade.traces.stand_ins import stand_in
-from cascade.traces.stored import holds_stand_in
-from cascade.traces.times import PER_SECOND
+from cascade.traces.synthetic import stand_in
 from cascade.traces.trace import Trace
 
 PaperTraces = str | Mapping[str, Any]
@@ -76,7 +75,7 @@ def checksum_of(
 def is_synthetic(source: str | Mapping[str, str], paper_traces: PaperTraces) -> bool:
     """What `Trace.stand_in` would say, without loading the trace."""
     leaves = (leaf for leaf in _leaves(source, paper_traces) if isinstance(leaf, str))
-    return any(_is_paper_trace(leaf) or holds_stand_in(leaf) for leaf in leaves)
+    return any(_is_paper_trace(leaf) or holds_synthetic_trace(leaf) for leaf in leaves)
 
 
 def _leaves(source: Any, paper_traces: PaperTraces) -> list[Any]:

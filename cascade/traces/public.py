@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from cascade import catalog, locations, storage
+from cascade import catalog, storage
+from cascade.cache import cache_root, checksum_at
 from cascade.errors import CascadeError, unknown_name
-from cascade.traces.cache import checksum_at
 
 _TIMEOUT_S = 30
 _CHUNK_BYTES = 1 << 16
@@ -32,7 +32,7 @@ class PublicFile(NamedTuple):
 
 
 def folder() -> Path:
-    return locations.cache_root() / "public"
+    return cache_root() / "public"
 
 
 def files_of(trace: str) -> dict[str, PublicFile]:

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from cascade.errors import CascadeError
-from cascade.storage import PathLike
+from cascade.storage import PathLike, drafted
 from cascade.traces import limits, sessions
 from cascade.traces.prefix_tree import Integers, PrefixTree
 from cascade.traces.sessions import Floats
@@ -133,9 +133,10 @@ class Trace:
 
     def save(self, path: PathLike) -> None:
         """Write Cascade's own format: a Parquet file that loads with no options."""
-        from cascade.traces.stored import write_stored
+        from cascade.traces.formats.cascade_parquet import write_stored  # here, since it imports polars
 
-        write_stored(replace(self, cautions=()), path)
+        with drafted(path) as file:
+            write_stored({**vars(self), "cautions": ()}, file)
 
 
 AnyTrace = TypeVar("AnyTrace", bound=Trace)

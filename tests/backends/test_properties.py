@@ -86,7 +86,7 @@ def test_no_tier_or_link_exceeds_its_size_and_every_request_ends_once(folder, ca
 
 def test_the_same_seed_gives_the_same_bytes():
     def parquet(seed):
-        cascade.traces.stand_ins.stand_in.cache_clear()
+        cascade.traces.synthetic.stand_in.cache_clear()
         scenario = cascade.Scenario(trace="reasoning-heavy", instances=1, duration_s=400, seed=seed)
         buffer = io.BytesIO()
         cascade.simulate(scenario).requests.write_parquet(buffer)

@@ -14,8 +14,7 @@ import cascade
 from cascade.backends.experiment import prepare
 from cascade.cli.app import app
 from cascade.estimator import step_s
-from cascade.profiles.deployment import deploy
-from cascade.profiles.loading import load_profile
+from cascade.profiles.deployment import deploy, load_profile
 
 FORMATS = Path(__file__).parents[1] / "formats" / "v1"
 SYSTEMS = Path(importlib.metadata.distribution("aiconfigurator-core").locate_file("aiconfigurator_core/systems"))

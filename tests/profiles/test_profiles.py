@@ -7,13 +7,11 @@ import pytest
 
 import cascade
 from cascade import catalog, locations
-from cascade.profiles.deployment import deploy
+from cascade.profiles.deployment import deploy, load_profile
+from cascade.profiles.hardware import to_json
 from cascade.profiles.importers import aiconfigurator
-from cascade.profiles.loading import load_profile
-from cascade.profiles.models import ModelShape, load_model
-from cascade.profiles.shard import Shard
+from cascade.profiles.models import ModelShape, Shard, load_model
 from cascade.profiles.step_times import SEQUENCE_OVERHEAD_S
-from cascade.profiles.stored import to_json
 
 LLAMA_8B = {
     "model_type": "llama",

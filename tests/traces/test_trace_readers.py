@@ -1,5 +1,7 @@
 import gzip
+import io
 import json
+import zipfile
 
 import pytest
 from hypothesis import given, settings
@@ -15,6 +17,12 @@ def mooncake(timestamp, tokens, ids, output=4):
 
 def bailian(chat_id, tokens, ids):
     return {**mooncake(chat_id, tokens, ids), "chat_id": chat_id, "parent_chat_id": -1}
+
+
+def zipped(content):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr(zipfile.ZipInfo("trace.csv"), content)
+    return file.getvalue()
 
 
 def test_mooncake_is_in_milliseconds_and_is_sorted(read):
@@ -93,7 +101,7 @@ GOOD = mooncake(0, 1024, [1, 2])
         ("copied from the log\n" + json.dumps(GOOD), "line 1: not JSON"),
         ('[\n{"input_length": 1},\n7]', "request 2: expected a JSON object"),
         ('{"request_throughput": 3}', "--save-detailed"),
-        ('{"input_lens": [1], "output_lens": [1]}\n' * 2, "line 2: .*Keep one run a file"),
+        ('{"input_lens": [1], "output_lens": [1]}\n' * 2, "line 2: .*Keep one run in each file"),
         ('{"input_lens": [1, 2], "output_lens": [1]}', "one of output_lens for each"),
         (AZURE.replace("1200", '"1,000"'), "line 2: ContextTokens is '1,000', which is ambiguous"),
         (AZURE.replace("1200", "374.123"), "line 2: ContextTokens must be a whole number"),
@@ -112,7 +120,7 @@ GOOD = mooncake(0, 1024, [1, 2])
         ("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
         (gzip.compress(AZURE.encode(), mtime=0)[:-9], "cut short"),
         (b"PAR1 and no more", "damaged"),
-        (b"PK\x03\x04", "save the sheet as CSV"),
+        pytest.param(zipped(AZURE), "unpack it; .*save the sheet as CSV", id="zip"),
         (" \n", "is empty"),
     ],
 )

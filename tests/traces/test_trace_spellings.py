@@ -14,7 +14,7 @@ import polars as pl
 import pytest
 
 import cascade
-from cascade.traces import streams
+from cascade.traces import text
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -109,7 +109,7 @@ def test_every_spelling_gives_the_same_requests(read, spelling):
 def test_every_way_to_write_a_time_gives_the_same_arrivals(read, write, note):
     trace = read("\n".join(["timestamp;input_tokens;output_tokens", *(f"{write(moment)};1;1" for moment in MOMENTS)]))
     assert trace.arrival_s.tolist() == EXPECTED[0]
-    assert [note in text for text in trace.notes] == ([True] if note else [])
+    assert [note in each for each in trace.notes] == ([True] if note else [])
 
 
 @pytest.mark.parametrize(
@@ -149,12 +149,12 @@ def test_a_faulty_dataframe_is_refused_by_row():
 @pytest.mark.parametrize("spelling", ["clean", "extra columns", "JSON Lines", "JSON list"])
 def test_it_does_not_matter_where_a_file_is_cut_into_pieces(read, monkeypatch, spelling):
     for characters in range(1, 120, 7):
-        monkeypatch.setattr(streams, "_PIECE_CHARACTERS", characters + 2 * (spelling == "JSON list"))
+        monkeypatch.setattr(text, "_PIECE_BYTES", characters + 2 * (spelling == "JSON list"))
         assert requests_of(read(SPELLINGS[spelling])) == EXPECTED
 
 
 def test_keys_and_faults_are_found_in_later_pieces(read, monkeypatch):
-    monkeypatch.setattr(streams, "_PIECE_CHARACTERS", 100)
+    monkeypatch.setattr(text, "_PIECE_BYTES", 100)
     rows = [{"timestamp": at, "input_length": 64, "output_length": 1} for at in range(9)]
     trace = read([*rows, *[rows[-1] | {"hash_ids": [1], "tenant": "late"}] * 2])
     assert (trace.ideal_hit_rate, trace.tenant_names) == (1 / 11, ("default", "late"))

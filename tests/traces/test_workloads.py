@@ -13,10 +13,10 @@ from command import run
 from random_cases import random_rows
 
 import cascade
-from cascade import catalog
+from cascade import cache, catalog
 from cascade.backends.experiment import prepare
-from cascade.traces import cache, reading
-from cascade.traces.hit_curve import hit_rate_by_cache_size
+from cascade.traces import reading
+from cascade.traces.describing import hit_rate_by_cache_size
 from cascade.widgets.what_if_controls import as_command
 
 CLASSES = list(catalog.shipped("paper")["classes"])
@@ -180,9 +180,9 @@ def test_format_version_1_still_opens():
 
 
 def test_a_large_file_is_read_once_until_it_or_an_option_changes(saved, empty_cache, monkeypatch):
-    reads, gather = [], reading.gather
-    monkeypatch.setattr(reading, "gather", lambda *arguments: reads.append(1) or gather(*arguments))
-    monkeypatch.setattr(cache, "SMALLEST_FILE_BYTES", 0)
+    reads, assemble = [], reading.assemble
+    monkeypatch.setattr(reading, "assemble", lambda *arguments: reads.append(1) or assemble(*arguments))
+    monkeypatch.setattr(cache, "LARGE_FILE_BYTES", 0)
     path = saved("arrival_s,input_tokens,output_tokens\n0,5,1\n1,0,1\n2,7,1")
 
     def load(**options):
@@ -193,11 +193,11 @@ def test_a_large_file_is_read_once_until_it_or_an_option_changes(saved, empty_ca
     assert (load(time_unit="ms")["duration_s"], len(reads)) == (0.002, 2)
     path.write_text(path.read_text().replace("7", "8"))
     assert (load()["input_tokens"], len(reads)) == (13, 3)
-    for entry in cache.sizes():
+    for entry in cache.TraceCache().sizes():
         entry.write_bytes(entry.read_bytes()[:-20])
     assert (load()["input_tokens"], len(reads)) == (13, 4)
     assert run("cache", "clear").returncode == 0
-    assert not cache.sizes()
+    assert not cache.TraceCache().sizes()
 
 
 def test_the_commands_convert_inspect_and_run_a_workload_with_its_names_as_typed(saved, tmp_path):

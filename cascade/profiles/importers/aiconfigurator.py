@@ -11,17 +11,18 @@ from pydantic import ValidationError
 
 from cascade import catalog, locations, storage
 from cascade.errors import CascadeError
-from cascade.profiles.fitting import fit_relative, rounded
 from cascade.profiles.hardware import (
     AllReduceTable,
     AttentionFit,
     AttentionTable,
+    Coverage,
     GemmTable,
     HardwareProfile,
     KernelFigures,
+    save_profile,
 )
+from cascade.profiles.importers.measurements import fit_relative, rounded
 from cascade.profiles.step_times import Floats, along
-from cascade.profiles.stored import Coverage, save_profile
 
 _VLLM_VERSION = "0.24.0"  # where a system lacks it, the newest
 _PRECISIONS = {"nvfp4": "nvfp4", "fp8": "fp8", "bfloat16": "bf16"}

@@ -10,12 +10,10 @@ import polars as pl
 
 from cascade import storage
 from cascade.errors import CascadeError, CascadeWarning
-from cascade.profiles.fitting import fit_relative, rounded
-from cascade.profiles.importers.measurements import read_measurements
+from cascade.profiles.hardware import Coverage
+from cascade.profiles.importers.measurements import fit_relative, read_measurements, rounded
 from cascade.profiles.layers import AttentionLine, DenseTable, HeadLine, LayerFigures, LayerProfile, MeasuredDeployment
-from cascade.profiles.models import load_model
-from cascade.profiles.shard import Shard
-from cascade.profiles.stored import Coverage
+from cascade.profiles.models import Shard, load_model
 
 FILES = ("dense.csv", "attention.csv", "per_sequence.csv")
 

@@ -1,30 +1,24 @@
-"""Small tables of measurements, as a script or a spreadsheet saves them."""
+"""Measured times: reading their tables as a script or a spreadsheet saves them, and fitting lines to them."""
 
-import csv
-import io
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import polars as pl
+from numpy.typing import ArrayLike, NDArray
 
-from cascade import storage
-from cascade.errors import CascadeError
-from cascade.traces.faults import Cells, TraceError
-from cascade.traces.numbers import parse_numbers, parse_tokens
-
-_TITLE_LINES = 20
+from cascade.traces import text
+from cascade.traces.cells import Cells, parse_numbers, parse_tokens
+from cascade.traces.limits import ColumnsNotFoundError, TraceError
 
 
 def read_measurements(
     path: Path, *, texts: Sequence[str] = (), counts: Sequence[str], times: Sequence[str]
 ) -> pl.DataFrame:
     """Those columns, each row's `line`, and any other column as text. Counts are whole from 0, and times positive."""
-    text, wanted = storage.read_text(path), [*texts, *counts, *times]
-    delimiter, header_line, header = _find_header(text, path, wanted)
+    wanted = [*texts, *counts, *times]
     try:
-        table = _cells(text, delimiter, header_line, header)
-        if table.is_empty():
-            raise CascadeError(f"{path} has no rows under its header.")
+        table, delimiter = _read_as_text(path, wanted)
         columns = {name: Cells(table[name], table["line"]) for name in wanted}
         for cells in columns.values():
             cells.refuse(cells.values == "", lambda _: "is missing. The file may have been cut short.")
@@ -33,33 +27,52 @@ def read_measurements(
             *(_times(columns[name], delimiter).alias(name) for name in times),
         )
     except TraceError as error:
-        raise CascadeError(f"{path}, line {error.line}: {error}") from None
+        raise error.in_file(path) from None
 
 
-def _find_header(text: str, path: Path, wanted: list[str]) -> tuple[str, int, list[str]]:
-    for line, content in enumerate(text.splitlines()[:_TITLE_LINES], start=1):
-        for delimiter in ",;\t|":
-            header = ["_".join(name.strip().strip('"').lower().split()) for name in content.split(delimiter)]
-            if all(header.count(name) == 1 for name in wanted):
-                return delimiter, line, header
-    raise CascadeError(f"{path} is not the table expected. It needs the columns {', '.join(wanted)}, once each.")
+def _read_as_text(path: Path, wanted: list[str]) -> tuple[pl.DataFrame, str]:
+    def positions(names: list[str]) -> dict[str, int]:
+        names = ["_".join(name.lower().split()) for name in names]
+        if any(names.count(name) != 1 for name in wanted):
+            raise ColumnsNotFoundError(
+                f"is not the table expected. It needs the columns {', '.join(wanted)}, once each."
+            )
+        return {name: position for position, name in enumerate(names)}
 
+    def as_frame(rows: text.TableRows) -> pl.DataFrame:
+        columns = {name: rows.column(at).str.strip_chars().fill_null("") for name, at in header.meaning.items()}
+        return pl.DataFrame({**columns, "line": rows.lines})
 
-def _cells(text: str, delimiter: str, header_line: int, header: list[str]) -> pl.DataFrame:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
-    rows = []
-    try:
-        for cells in ([cell.strip() for cell in row] for row in reader if reader.line_num > header_line):
-            if any(cells[len(header) :]):
-                raise TraceError(f"{len(cells)} values under {len(header)} column names.", reader.line_num)
-            if any(cells):
-                rows.append({**dict(zip(header, cells + [""] * len(header), strict=False)), "line": reader.line_num})
-    except csv.Error as error:
-        raise TraceError(f"{error}.", reader.line_num) from None
-    return pl.DataFrame(rows)
+    with text.rereadable(path) as file:
+        header, parts = text.read_table(text.text_pieces(file, path), positions)
+        frames = [as_frame(rows) for rows in parts if len(rows.lines)]
+    if not frames:
+        raise TraceError("has no rows under its header.")
+    return pl.concat(frames), header.delimiter
 
 
 def _times(cells: Cells, delimiter: str) -> pl.Series:
     times = parse_numbers(cells, delimiter, [])
     cells.refuse((times <= 0) | (times >= 1e12), lambda value: f"must be a positive number, not {value}.")
     return times
+
+
+def fit_non_negative(terms_over_time: NDArray[np.float64]) -> list[float]:
+    """The weights that bring each row's sum closest to 1, leaving out any term that would be negative."""
+    kept = np.ones(terms_over_time.shape[1], bool)
+    while True:
+        weights = np.zeros(len(kept))
+        weights[kept] = np.linalg.lstsq(terms_over_time[:, kept], np.ones(len(terms_over_time)))[0]
+        if weights.min() >= 0:
+            return [float(weight) for weight in weights]
+        kept[weights.argmin()] = False
+
+
+def fit_relative(times: ArrayLike, *terms: ArrayLike) -> list[float]:
+    """A fixed cost, then a weight for each term, by least squares on relative error."""
+    measured = np.asarray(times, np.float64)
+    return fit_non_negative(np.column_stack([np.ones(len(measured)), *terms]) / measured[:, None])
+
+
+def rounded(value: float, digits: int = 3) -> float:
+    return float(f"{value:.{digits}g}")

@@ -10,11 +10,11 @@ from pydantic import ValidationError
 
 from cascade import catalog, storage
 from cascade.errors import CascadeError, unknown_name
+from cascade.profiles.deployment import load_profile
 from cascade.profiles.hardware import HardwareProfile
 from cascade.profiles.importers import aiconfigurator, layer_tables
 from cascade.profiles.importers.links import Benchmark, read_benchmark
 from cascade.profiles.layers import LayerProfile, MeasuredDeployment
-from cascade.profiles.loading import load_profile
 from cascade.profiles.server import ServerProfile
 from cascade.scenario import Scenario
 

@@ -1,45 +1,63 @@
-"""Cascade's own format: Parquet with a row for each request, and the rest in its metadata."""
+"""Cascade's own format: Parquet with a row for each request, and the rest in its metadata.
+
+It reads and writes a Trace's fields by name, so that `Trace.save` can use it.
+"""
 
 import contextlib
 import hashlib
 import json
+from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
 import polars as pl
 
 from cascade import storage
-from cascade.traces.faults import TraceError
-from cascade.traces.frames import check_rows, parquet_faults, rewound
+from cascade.traces.limits import TraceError, check_row_count
 from cascade.traces.prefix_tree import PrefixTree
-from cascade.traces.trace import BY_REQUEST, Trace
 
 FORMAT_VERSION = 1
 
 _KEY = "cascade_trace"
 _DESCRIPTION = ("format", "class_names", "tenant_names", "block_size", "skipped", "notes", "cautions", "seed")
+_BY_REQUEST = (
+    *("arrival_s", "input_tokens", "output_tokens", "class_index"),
+    *("tenant_index", "conversation", "ttft_slo_s", "tpot_slo_s", "gaps_s"),
+)
 _NAMED = {"class": "class_index", "tenant": "tenant_index"}
 # The tree has runs, not requests: each of its two lists stands whole in the first row.
 _BY_RUN = {"prefix_parents": "parent", "prefix_end_tokens": "end_tokens"}
 _RUNS_BY_REQUEST = ("prompt_run", "answer_run")
 
 
-def write_stored(trace: Trace, path: storage.PathLike) -> None:
-    description = {name: getattr(trace, name) for name in _DESCRIPTION}
-    numbers = [name for name in ("arrival_s", *BY_REQUEST) if name not in _NAMED.values()]
-    columns = [pl.Series(name, values) for name in numbers if (values := getattr(trace, name)) is not None]
+@contextlib.contextmanager
+def parquet_faults() -> Iterator[None]:
+    try:
+        yield
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, UnicodeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise TraceError(f"is damaged or cut short ({cause:.200}). Copy or download it again.") from None
+
+
+def rewound(file: BinaryIO) -> BinaryIO:
+    file.seek(0)
+    return file
+
+
+def write_stored(fields: Mapping[str, Any], file: BinaryIO) -> None:
+    numbers = [name for name in _BY_REQUEST if name not in _NAMED.values() and fields[name] is not None]
+    columns, tree = [pl.Series(name, fields[name]) for name in numbers], fields["prefixes"]
     for name, index in _NAMED.items():
-        if names := description[f"{name}_names"]:
-            columns.append(pl.Series(name, names, pl.Enum(names)).gather(getattr(trace, index)))
-    if len(trace.prefixes.parent):
-        columns += [pl.Series(name, getattr(trace.prefixes, name)) for name in _RUNS_BY_REQUEST]
+        if names := fields[f"{name}_names"]:
+            columns.append(pl.Series(name, names, pl.Enum(names)).gather(fields[index]))
+    if len(tree.parent):
+        columns += [pl.Series(name, getattr(tree, name)) for name in _RUNS_BY_REQUEST]
         for name, field in _BY_RUN.items():
-            runs = pl.Series(name, getattr(trace.prefixes, field)).implode()
-            columns.append(runs.extend_constant(None, len(trace) - 1))
-    about = {**description, "sha256": _checksum(trace, description)}
+            runs = pl.Series(name, getattr(tree, field)).implode()
+            columns.append(runs.extend_constant(None, len(tree.prompt_run) - 1))
+    about = {**{name: fields[name] for name in _DESCRIPTION}, "sha256": _checksum(fields)}
     metadata = {"format_version": str(FORMAT_VERSION), _KEY: json.dumps(about)}
-    with storage.drafted(path) as draft:
-        pl.DataFrame(columns).write_parquet(draft, metadata=metadata, compression_level=1, statistics=False)
+    pl.DataFrame(columns).write_parquet(file, metadata=metadata, compression_level=1, statistics=False)
 
 
 def is_stored(file: BinaryIO) -> bool:
@@ -47,10 +65,10 @@ def is_stored(file: BinaryIO) -> bool:
         return _KEY in pl.read_parquet_metadata(rewound(file))
 
 
-def holds_stand_in(path: storage.PathLike) -> bool:
+def holds_synthetic_trace(path: storage.PathLike) -> bool:
     """Whether the file is synthetic traffic that Cascade saved. A faulty file is reported when it is loaded."""
     with (
-        contextlib.suppress(TraceError, KeyError, TypeError, ValueError),
+        contextlib.suppress(KeyError, TypeError, ValueError),
         storage.opened(path) as file,
         parquet_faults(),
     ):
@@ -58,25 +76,25 @@ def holds_stand_in(path: storage.PathLike) -> bool:
     return False
 
 
-def read_stored(file: BinaryIO, name: str) -> Trace:
+def read_stored(file: BinaryIO, name: str) -> dict[str, Any]:
     with parquet_faults():
         metadata = pl.read_parquet_metadata(rewound(file))
         version = metadata.get("format_version", "")
         storage.check_format_version(int(version) if version.isdecimal() else version, FORMAT_VERSION, name)
         table = pl.scan_parquet(rewound(file))
-        check_rows(table)
+        check_row_count(table.select(pl.len()).collect().item())
         try:
             about = storage.parse_json(metadata[_KEY])
-            description: dict[str, Any] = {
+            fields: dict[str, Any] = {
                 key: tuple(about[key]) if isinstance(about[key], list) else about[key] for key in _DESCRIPTION
             }
-            trace = Trace(name=name, **description, **_columns(table, description))
-            is_intact = about["sha256"] == _checksum(trace, description)
+            fields |= _columns(table, fields)
+            is_intact = about["sha256"] == _checksum(fields)
         except (KeyError, TypeError, ValueError, IndexError):
             is_intact = False
     if not is_intact:
         raise TraceError("has changed since Cascade wrote it. Convert its source again.")
-    return trace
+    return fields
 
 
 def _columns(table: pl.LazyFrame, description: dict[str, Any]) -> dict[str, Any]:
@@ -86,7 +104,7 @@ def _columns(table: pl.LazyFrame, description: dict[str, Any]) -> dict[str, Any]
     def column(expression: pl.Expr) -> Any:
         return table.select(expression).collect().to_series().to_numpy()
 
-    columns = {name: column(pl.col(name)) for name in ("arrival_s", *BY_REQUEST) if name in present}
+    columns = {name: column(pl.col(name)) for name in _BY_REQUEST if name in present}
     for name, index in _NAMED.items():
         if names := description[f"{name}_names"]:
             columns[index] = column(pl.col(name).cast(pl.Enum(names)).to_physical()).astype(np.int64)
@@ -96,10 +114,10 @@ def _columns(table: pl.LazyFrame, description: dict[str, Any]) -> dict[str, Any]
     return {**columns, "prefixes": PrefixTree(**runs, **{name: column(pl.col(name)) for name in _RUNS_BY_REQUEST})}
 
 
-def _checksum(trace: Trace, description: dict[str, Any]) -> str:
+def _checksum(fields: Mapping[str, Any]) -> str:
     """The engine trusts a trace's numbers, so a file that was edited must not pass for one that Cascade wrote."""
-    digest = hashlib.sha256(json.dumps(description).encode())
-    tree = vars(trace.prefixes).values() if len(trace.prefixes.parent) else ()
-    for column in (*(getattr(trace, name) for name in ("arrival_s", *BY_REQUEST)), *tree):
+    digest = hashlib.sha256(json.dumps({name: fields[name] for name in _DESCRIPTION}).encode())
+    tree = vars(fields["prefixes"]).values() if len(fields["prefixes"].parent) else ()
+    for column in (*map(fields.get, _BY_REQUEST), *tree):
         digest.update(b"none" if column is None else np.ascontiguousarray(column).data)
     return digest.hexdigest()

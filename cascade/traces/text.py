@@ -1,0 +1,234 @@
+"""From a text file, compressed or not, to the rows of a delimited table or to JSON records, a piece at a time."""
+
+import contextlib
+import csv
+import io
+import itertools
+import json
+import os
+import re
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar
+
+import polars as pl
+
+from cascade import storage
+from cascade.progress import Progress, ignore_progress
+from cascade.traces import limits
+from cascade.traces.limits import ColumnsNotFoundError, TraceError
+
+Record = dict[str, Any]
+Meaning = TypeVar("Meaning")
+
+BATCH_ROWS = 100_000
+TITLE_LINES = 100  # the most that may stand above a header
+
+_PIECE_BYTES = 4_000_000
+_DELIMITERS = ",;\t|"
+_SEPARATOR = "\0"  # which no text holds
+_COMMENTS = re.compile(r"(?:\s*+(?:#|//).*\n)++(?=\s*[{\[])")
+
+
+class Piece(NamedTuple):
+    """Whole lines, unless one is longer than a trace's line may be."""
+
+    first_line: int
+    text: str
+
+    def whole(self) -> str:
+        """The text, for a reader that goes by lines."""
+        last_line_characters = len(self.text) - self.text.rfind("\n", 0, -1) - 1
+        if last_line_characters > limits.MAX_LINE_CHARACTERS:
+            line = self.first_line + self.text.count("\n", 0, -1)
+            raise TraceError(f"longer than the limit of {limits.MAX_LINE_CHARACTERS:,} characters in a line.", line)
+        return self.text.removesuffix("\n")
+
+
+class Header(NamedTuple, Generic[Meaning]):
+    line: int
+    delimiter: str
+    names: list[str]
+    meaning: Meaning  # what the caller made of the names
+
+
+class TableRows(NamedTuple):
+    cells: pl.Series  # a list of texts for each row
+    lines: pl.Series
+
+    def column(self, position: int) -> pl.Series:
+        return self.cells.list.get(position, null_on_oob=True)
+
+
+@contextlib.contextmanager
+def rereadable(path: storage.PathLike) -> Iterator[BinaryIO]:
+    """The file's bytes, to be read any number of times, even if it is a pipe."""
+    # Opened again without its name, which xopen would trust over the content.
+    with storage.opened(path) as named, open(named.fileno(), "rb", buffering=0, closefd=False) as file:
+        if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            yield file
+            return
+        content = io.BufferedReader(file).read(limits.MAX_PIPED_BYTES + 1)
+        if len(content) > limits.MAX_PIPED_BYTES:
+            raise TraceError(f"is a pipe of over {limits.MAX_PIPED_BYTES / 1e9:g} GB, the limit. Save it as a file.")
+        yield io.BytesIO(content)
+
+
+def text_pieces(file: BinaryIO, name: object, report: Progress = ignore_progress) -> Iterator[Piece]:
+    """`name` is for errors, and `report` gets the bytes of the file that have been read."""
+    line, characters = 1, 0
+    for text in _ending_with_lines(storage.decode(_unpacked(file), name)):
+        if (at := text.find("\0")) >= 0:
+            raise TraceError(storage.NOT_TEXT, line + text.count("\n", 0, at))
+        characters += len(text)
+        _check_unpacked_size(characters, file.tell())
+        next_line = line + text.count("\n")
+        if next_line > limits.MAX_ROWS + 2:  # besides a header
+            raise TraceError(f"has more than {limits.MAX_ROWS:,} lines, which is the limit. Split it.")
+        yield Piece(line, text)
+        line = next_line
+        report(file.tell())
+
+
+def _unpacked(file: BinaryIO) -> Iterator[bytes]:
+    from xopen import xopen  # which imports every decompressor
+
+    try:
+        stream = xopen(file, "rb", threads=0)
+        while chunk := stream.read(_PIECE_BYTES):
+            yield chunk
+    except Exception as error:  # each decompressor has a class of its own
+        raise TraceError(f"is damaged or cut short ({error}). Copy or download it again.") from None
+
+
+def _ending_with_lines(texts: Iterable[str]) -> Iterator[str]:
+    """Each text takes the rest of its last line from the next, unless that line is already past the limit."""
+    pending = ""
+    for text in texts:
+        if pending and (end := text.find("\n") + 1):
+            yield pending + text[:end]
+            pending = text[end:]
+        elif len(pending := pending + text) > limits.MAX_LINE_CHARACTERS + _PIECE_BYTES:
+            yield pending
+            pending = ""
+    if pending:
+        yield pending
+
+
+def _check_unpacked_size(characters: int, packed_bytes: int) -> None:
+    if characters > limits.MAX_UNPACKED_BYTES:
+        raise TraceError(f"holds more than {limits.MAX_UNPACKED_BYTES / 1e9:g} GB of text, the limit. Split it.")
+    if characters > max(limits.FREE_UNPACKED_BYTES, limits.MAX_EXPANSION * packed_bytes):
+        raise TraceError(
+            f"unpacks to more than {limits.MAX_EXPANSION} times its size, the limit. "
+            "If it really is a trace, unpack it first."
+        )
+
+
+def read_table(
+    pieces: Iterator[Piece], recognise: Callable[[list[str]], Meaning]
+) -> tuple[Header[Meaning], Iterator[TableRows]]:
+    """The header is the first line whose names, under any delimiter, `recognise` takes. Empty rows are left out."""
+    # The module has one limit for the whole process, and by default a list of hashes exceeds it.
+    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_LINE_CHARACTERS))
+    first = next(pieces, Piece(1, ""))
+    header = _find_header(first.whole().split("\n", TITLE_LINES)[:TITLE_LINES], recognise)
+    body = Piece(header.line + 1, "".join(first.text.split("\n", header.line)[header.line :]))
+    parts = _split(itertools.chain([body], pieces), header.delimiter)
+    return header, (_filled(rows, len(header.names)) for rows in parts)
+
+
+def _find_header(lines: list[str], recognise: Callable[[list[str]], Meaning]) -> Header[Meaning]:
+    widest, complaint = 0, ColumnsNotFoundError("is empty.")
+    for (line, content), delimiter in itertools.product(enumerate(lines, start=1), _DELIMITERS):
+        names = [name.strip() for name in next(csv.reader([content], delimiter=delimiter, skipinitialspace=True))]
+        try:
+            return Header(line, delimiter, names, recognise(names))
+        except ColumnsNotFoundError as error:
+            if (width := sum(map(bool, names))) > widest:
+                widest, complaint = width, error
+    raise complaint
+
+
+def _split(pieces: Iterator[Piece], delimiter: str) -> Iterator[TableRows]:
+    for piece in pieces:
+        if '"' in piece.text:  # a quoted value may run on into the next piece
+            yield from _split_quoted(piece.first_line, itertools.chain([piece], pieces), delimiter)
+        else:  # which is several times quicker
+            rows = pl.Series([piece.whole()]).str.split("\n").explode(empty_as_null=True)
+            lines = pl.int_range(piece.first_line, piece.first_line + len(rows), eager=True)
+            yield TableRows(rows.str.split(delimiter), lines)
+
+
+def _split_quoted(first_line: int, pieces: Iterable[Piece], delimiter: str) -> Iterator[TableRows]:
+    # Padding after a closing quote goes first: only a strict reader notices a quote that never closes.
+    padding = re.compile(f'" +(?={re.escape(delimiter)}|$)', re.MULTILINE)
+    texts = (f"{text}\n" for piece in pieces for text in padding.sub('"', piece.whole()).split("\n"))
+    reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = first_line
+    while True:
+        values, lines, characters = [], [], 0
+        try:
+            for cells in reader:
+                values.append(_SEPARATOR.join(cells))
+                lines.append(line)
+                line, characters = first_line + reader.line_num, characters + len(values[-1])
+                if len(values) == BATCH_ROWS or characters > limits.MAX_LINE_CHARACTERS:
+                    break
+        except csv.Error as error:
+            raise TraceError(f"not a well-formed table ({error}). Check its quotes.", line) from None
+        if not values:
+            return
+        yield TableRows(pl.Series(values).str.split(_SEPARATOR), pl.Series(lines))
+
+
+def _filled(rows: TableRows, width: int) -> TableRows:
+    def has_values(cells: pl.Series) -> pl.Series:
+        return cells.list.join("").str.contains(r"\S")
+
+    is_filled = has_values(rows.cells)
+    cells, lines = rows.cells.filter(is_filled), rows.lines.filter(is_filled)
+    if (cells.list.len() > width).any() and (overflows := has_values(cells.list.slice(width))).any():
+        row = overflows.arg_true()[0]
+        problem = f"{len(cells[row])} values under {width} column names. Quote any value that holds the delimiter."
+        raise TraceError(problem, lines[row])
+    return TableRows(cells, lines)
+
+
+def without_comments(first: Piece) -> Piece:
+    """Those above the JSON become empty lines, which keeps the numbering."""
+    comments = _COMMENTS.match(first.text)
+    return first._replace(text="\n" * comments[0].count("\n") + first.text[comments.end() :]) if comments else first
+
+
+def parse_json_lines(piece: Piece) -> list[tuple[int, Record]]:
+    """Each object, after the number of its line."""
+    numbered = enumerate(piece.whole().split("\n"), start=piece.first_line)
+    return [(line, _parse_line(content, line)) for line, content in numbered if content and not content.isspace()]
+
+
+def _parse_line(content: str, line: int) -> Record:
+    try:
+        record, cause = storage.parse_json(content), ""
+    except json.JSONDecodeError as error:
+        record, cause = None, f" ({error.msg})"
+    if not isinstance(record, dict):
+        raise TraceError(f"expected one whole JSON object on each line, found {content.strip()[:40]!r}{cause}.", line)
+    return record
+
+
+def parse_json_document(pieces: Iterable[Piece]) -> Any:
+    """JSON that is not laid out in lines."""
+    texts, characters = [], 0
+    for piece in pieces:
+        texts.append(piece.text)
+        if (characters := characters + len(piece.text)) > limits.MAX_DOCUMENT_CHARACTERS:
+            raise TraceError(
+                f"is one piece of JSON of over {limits.MAX_DOCUMENT_CHARACTERS:,} characters, which is the limit. "
+                "Save it as JSON Lines."
+            )
+    try:
+        return storage.parse_json("".join(texts))
+    except json.JSONDecodeError as error:
+        remedy = " Keep one run in each file, or one request on each line." if error.msg == "Extra data" else ""
+        raise TraceError(f"not valid JSON ({error.msg}).{remedy}", error.lineno) from None
