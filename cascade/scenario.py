@@ -126,6 +126,9 @@ class Scenario(Settings):
     estimator_bias: Real = Field(1.0, ge=0.01, le=100, description="A factor on every time that a policy predicts.")
     tier2_share: Real = Field(0.001, ge=0, le=1, description="Share of prefill tokens kept for Tier-2.")
     slo: Mapping[str, Slo] = Field({}, description="Targets by class, or for `default`.")
+    fallback_slo: Mapping[str, Slo] = Field(
+        {}, description="Targets by class to use instead of derived ones. Any stated target comes before these."
+    )
     backend: Backend = Field("native", description="The simulator to run on.")
 
     def __init__(self, **fields: Any) -> None:

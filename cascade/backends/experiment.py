@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -68,7 +69,7 @@ class Experiment:
         by_class_s = np.array([getattr(targets, target) for targets in self.targets.values()])[self.trace.class_index]
         if own_s is None:
             return by_class_s
-        is_stated = np.array([bool(_stated_s(self.scenario, name, target)) for name in self.targets])
+        is_stated = np.array([bool(_given_s(self.scenario.slo, name, target)) for name in self.targets])
         return np.where(is_stated[self.trace.class_index] | np.isnan(own_s), by_class_s, own_s)
 
 
@@ -136,30 +137,42 @@ def derived_targets(input_tokens: Integers, state: PolicyState) -> Targets:
     return Targets(_TTFT_FACTOR * prefill_s(state, tokens, 0, 0, 0), _TPOT_FACTOR * step_s(state, 1, tokens, 0, 0.0))
 
 
-def _targets(scenario: Scenario, trace: Trace, deployment: Deployment) -> dict[str, Targets]:
-    """The user's for the class, else the user's default, the trace's median, Table III, or one derived."""
-    for name in scenario.slo.keys() - {*trace.class_names, DEFAULT_CLASS}:
-        raise unknown_name("class in slo", name, dict.fromkeys([*trace.class_names, DEFAULT_CLASS]))
+def usual_targets(scenario: Scenario, trace: Trace, deployment: Deployment) -> dict[str, Targets]:
+    """What each class gets if neither `slo` nor the trace gives it a target: Table III, `fallback_slo`, or derived."""
     table_iii = catalog.shipped("paper")["slos"].get(deployment.served_model or scenario.model, {"ttft_s": {}})
     state = policy_state(scenario, deployment)
     targets = {}
     for index, name in enumerate(trace.class_names):
-        members = trace.class_index == index
         if name in table_iii["ttft_s"]:
-            usual = Targets(table_iii["ttft_s"][name], table_iii["tpot_s"])
+            targets[name] = Targets(table_iii["ttft_s"][name], table_iii["tpot_s"])
         else:
-            usual = derived_targets(trace.input_tokens[members], state)
+            derived = derived_targets(trace.input_tokens[trace.class_index == index], state)
+            targets[name] = Targets(
+                _given_s(scenario.fallback_slo, name, "ttft_s") or derived.ttft_s,
+                _given_s(scenario.fallback_slo, name, "tpot_s") or derived.tpot_s,
+            )
+    return targets
+
+
+def _targets(scenario: Scenario, trace: Trace, deployment: Deployment) -> dict[str, Targets]:
+    """The user's for the class, else the user's default, else the trace's median, else the usual one."""
+    for field in ("slo", "fallback_slo"):
+        for name in getattr(scenario, field).keys() - {*trace.class_names, DEFAULT_CLASS}:
+            raise unknown_name(f"class in {field}", name, dict.fromkeys([*trace.class_names, DEFAULT_CLASS]))
+    targets = {}
+    for index, (name, usual) in enumerate(usual_targets(scenario, trace, deployment).items()):
+        members = trace.class_index == index
         targets[name] = Targets(
-            _stated_s(scenario, name, "ttft_s") or _median_s(trace.ttft_slo_s, members) or usual.ttft_s,
-            _stated_s(scenario, name, "tpot_s") or _median_s(trace.tpot_slo_s, members) or usual.tpot_s,
+            _given_s(scenario.slo, name, "ttft_s") or _median_s(trace.ttft_slo_s, members) or usual.ttft_s,
+            _given_s(scenario.slo, name, "tpot_s") or _median_s(trace.tpot_slo_s, members) or usual.tpot_s,
         )
     return targets
 
 
-def _stated_s(scenario: Scenario, class_name: str, target: str) -> float | None:
-    own, default = (getattr(scenario.slo.get(name, Slo()), target) for name in (class_name, DEFAULT_CLASS))
-    stated_s: float | None = own or default
-    return stated_s
+def _given_s(slo: Mapping[str, Slo], class_name: str, target: str) -> float | None:
+    own, default = (getattr(slo.get(name, Slo()), target) for name in (class_name, DEFAULT_CLASS))
+    given_s: float | None = own or default
+    return given_s
 
 
 def _median_s(targets_s: Floats | None, members: NDArray[np.bool_]) -> float | None:

@@ -40,6 +40,10 @@ _REPEATED = {
         "CLASS=TTFT,TPOT",
         "Targets in seconds, as in chatbot=2,0.05. Repeats; `default` is every class.",
     ),
+    "fallback_slo": (
+        "CLASS=TTFT,TPOT",
+        "Targets to use instead of derived ones, for a class that has none from --slo, the trace or the paper.",
+    ),
 }
 
 
@@ -91,11 +95,9 @@ def scenario_from(file: Path | None, flags: dict[str, Any]) -> Scenario:
         base = Scenario()
     else:
         base = Scenario.load_file(locations.DATA / "scenarios" / "first_run.yaml")
-    if flags.get("slo"):
-        changes["slo"] = {
-            **base.slo,
-            **{name: slo for text in flags["slo"] for name, slo in _parse_slo(text).items()},
-        }
+    for field in filter(flags.get, ("slo", "fallback_slo")):
+        given = {name: slo for text in flags[field] for name, slo in _parse_slo(text, field).items()}
+        changes[field] = {**getattr(base, field), **given}
     return base.replace(**changes)
 
 
@@ -134,7 +136,7 @@ def _parse_columns(text: str) -> list[tuple[str, Any]]:
     return [(role.strip(), name.strip()) for role, _, name in pairs]
 
 
-def _parse_slo(text: str) -> dict[str, Any]:
+def _parse_slo(text: str, field: str) -> dict[str, Any]:
     """`CLASS=TTFT,TPOT`, of which the class and either target may be left out; or the field's own YAML or JSON."""
     try:
         if text.lstrip().startswith("{"):
@@ -145,5 +147,6 @@ def _parse_slo(text: str) -> dict[str, Any]:
     except ValueError:
         targets = {}
     if not targets:
-        raise CascadeError(f"Cannot read --slo {text!r}. Write CLASS=TTFT,TPOT in seconds, as in default=2,0.05.")
+        flag = field.replace("_", "-")
+        raise CascadeError(f"Cannot read --{flag} {text!r}. Write CLASS=TTFT,TPOT in seconds, as in default=2,0.05.")
     return {name or "default": targets}

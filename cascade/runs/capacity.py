@@ -14,6 +14,7 @@ from cascade.errors import CascadeError, unknown_name
 from cascade.result import LENGTH_BINS, CapacityRecord, Find, Thresholds
 from cascade.runs.batch import run_batch
 from cascade.runs.execution import warn_of_extrapolation
+from cascade.runs.sweep import with_targets_of
 from cascade.scenario import Scenario, depends_on_seed
 
 Key = TypeVar("Key", bound=Hashable)
@@ -162,17 +163,28 @@ def capacity(
     scheduler: Any = None,
     progress: bool = True,
 ) -> Capacity:
-    """For each policy, the highest `load` on the scenario's cluster, or the fewest `instances` for its load.
+    """Find, for each policy, the highest load that the cluster can serve, or the fewest instances for its load.
 
-    A run passes if `attainment` of all requests meet their SLO, and `bin_attainment` in each bin of input length.
-    A stand-in or a sample is searched for each of `seeds` seeds. Runs are cached, and spread as `sweep` spreads them.
+    Every run of the search has the same SLO targets. Runs are cached on disk, as those of `sweep` are.
+
+    Args:
+        scenario: The workload and the cluster. The search starts from its load, or from its number of instances.
+        policies: The names of the policies. The default is the paper's four.
+        find: Either `load` or `instances`.
+        attainment: The share of all requests that must meet their SLO for a run to pass.
+        bin_attainment: The share that must meet it in every bin of input length.
+        seeds: How many seeds to search, if the trace is synthetic or sampled.
+        gpu_hour_price: The price of one GPU for an hour, which adds costs to the table.
+        scheduler: A Dask scheduler's address, or a `distributed.Client`. By default the runs use local threads.
+        progress: Whether to show progress bars on standard error.
     """
     names = list(dict.fromkeys([policies] if isinstance(policies, str) else policies))
     thresholds = Thresholds(attainment, bin_attainment)
     _check(scenario, names, find, thresholds, seeds, gpu_hour_price)
     draws = seeds if depends_on_seed(scenario) else 1
     seed_range = range(scenario.seed, scenario.seed + draws)
-    starts = {(name, seed): scenario.replace(policy=name, seed=seed) for name in names for seed in seed_range}
+    by_seed = with_targets_of(scenario, (scenario.replace(seed=seed) for seed in seed_range))
+    starts = {(name, drawn.seed): drawn.replace(policy=name) for name in names for drawn in by_seed}
     searches = search(starts, find, thresholds, scheduler=scheduler, progress=progress)
     tried = [trial for trials in searches.values() for trial in trials.values()]
     warn_of_extrapolation(trial.provenance for trial in tried)
@@ -195,19 +207,23 @@ def _check(
     scenario: Scenario, names: list[str], find: str, thresholds: Thresholds, seeds: int, price: float | None
 ) -> None:
     if not names:
-        raise CascadeError("Name at least one policy.")
+        raise CascadeError("Name at least one policy to find the capacity of.")
     if find not in ("load", "instances"):
         raise unknown_name("thing to find", find, ("load", "instances"))
     if not (0 < thresholds.overall <= 1 and 0 <= thresholds.by_length <= 1):
         raise CascadeError(
-            f"Attainments are fractions, such as 0.9, not {thresholds.overall:g} and {thresholds.by_length:g}."
+            "attainment and bin_attainment must be fractions, such as 0.9, "
+            f"not {thresholds.overall:g} and {thresholds.by_length:g}."
         )
     if not isinstance(seeds, int) or seeds < 1:
-        raise CascadeError(f"seeds is a number of seeds, at least 1, not {seeds!r}.")
+        raise CascadeError(f"seeds is how many seeds to search. It must be at least 1, not {seeds!r}.")
     if price is not None and not 0 <= price < math.inf:
-        raise CascadeError(f"The price of a GPU-hour must be a number from 0, not {price}.")
+        raise CascadeError(f"The price of a GPU-hour must be zero or more, not {price}.")
     if find == "load" and scenario.concurrency:
-        raise CascadeError("Closed-loop clients have no load to raise. Leave concurrency unset, or find instances.")
+        raise CascadeError(
+            "Closed-loop clients set their own pace, so there is no load to raise. "
+            "Leave concurrency unset, or search for the fewest instances instead."
+        )
 
 
 def _row(scenario: Scenario, find: Find, by_seed: list[Trials], price: float | None) -> dict[str, Any]:

@@ -1,5 +1,7 @@
-"""Every combination of some fields' values, as one table."""
+"""Varying a scenario: every combination of some fields' values as one table, with the SLO targets held still."""
 
+import dataclasses
+import functools
 import itertools
 import json
 import warnings
@@ -9,11 +11,24 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from cascade import catalog
+from cascade.backends.experiment import usual_targets
 from cascade.errors import CascadeError, CascadeWarning
+from cascade.profiles.deployment import deploy
 from cascade.result import LENGTH_BINS
 from cascade.runs.batch import describe_failures, run_batch
 from cascade.runs.execution import warn_of_extrapolation
-from cascade.scenario import Scenario, scenario_fields
+from cascade.runs.jobs import Job, Outcome
+from cascade.runs.keys import Keys
+from cascade.scenario import LOADING_FIELDS, Scenario, Slo, scenario_fields
+from cascade.traces.trace import DEFAULT_CLASS, with_lengths_scaled
+
+_WORKLOAD_FIELDS = LOADING_FIELDS.keys() - {"seed"}  # another seed is another draw of the same workload
+# Any other field, new ones too, counts as able to move a derived target.
+_NO_BEARING_ON_TARGETS = {
+    *("load", "qps", "concurrency", "start_s", "duration_s", "sample", "warmup_s"),
+    *("instances", "policy", "router", "slo", "backend"),
+}
 
 
 def sweep(
@@ -26,10 +41,23 @@ def sweep(
     progress: bool = True,
     **more_axes: Iterable[Any],
 ) -> pl.DataFrame:
-    """Run the base scenario with every combination of the axes, as in `sweep(base, load=[1, 2], policy=[...])`.
+    """Simulate the base scenario with every combination of the axes, as in `sweep(base, load=[1, 2], seed=[0, 1])`.
 
-    Returns a row a run: its axes, its summary, and an `error` that is null unless it failed. Runs use `workers`
-    threads, by default one a core, or else the Dask `scheduler`, which is an address or a Client.
+    SLO targets that would be derived are derived once, from `base`, so that a setting cannot move its own target.
+    Stated targets stay as stated: those in `slo`, in the trace, and in the paper's Table III for its models. If the
+    trace is an axis, each trace gets the targets that the base's deployment derives for it.
+
+    Args:
+        base: The scenario that gives every field that is not an axis.
+        axes: Lists of values, by the name of their field. Keyword arguments add more.
+        scheduler: A Dask scheduler's address, or a `distributed.Client`. By default the runs use local threads.
+        workers: The number of local threads. By default there is one for each core.
+        cache: Whether to reuse finished runs from the disk, and to keep new ones there.
+        progress: Whether to show a progress bar on standard error.
+
+    Returns:
+        A Polars table with one row for each run: its axes, its summary, its targets by class, and an `error` that is
+        null unless the run failed.
     """
     if not isinstance(base, Scenario):
         raise CascadeError(f"A sweep starts from a Scenario, not from {type(base).__name__}.")
@@ -37,9 +65,11 @@ def sweep(
         raise CascadeError(f"workers must be at least 1, not {workers}.")
     values = {name: _values(name, axis) for name, axis in {**(axes or {}), **more_axes}.items()}
     scenarios = [base.replace(**dict(zip(values, point, strict=True))) for point in itertools.product(*values.values())]
-    outcomes = run_batch(scenarios, scheduler=scheduler, workers=workers, cache=cache, progress=progress)
+    outcomes = run_batch(
+        with_targets_of(base, scenarios), scheduler=scheduler, workers=workers, cache=cache, progress=progress
+    )
     rows = [
-        {**_coordinates(scenario, values), **flat_summary(outcome.get("summary", {})), "error": outcome.get("error")}
+        {**_coordinates(scenario, values), **_figures(outcome), "error": outcome.get("error")}
         for scenario, outcome in zip(scenarios, outcomes, strict=True)
     ]
     if failures := describe_failures(scenarios, outcomes):
@@ -47,6 +77,68 @@ def sweep(
     warn_of_extrapolation(outcome.get("provenance", {}) for outcome in outcomes)
     table = pl.DataFrame(rows, infer_schema_length=None)
     return table.select(pl.exclude("error"), pl.col("error").cast(pl.String))
+
+
+def with_targets_of(base: Scenario, variants: Iterable[Scenario]) -> list[Scenario]:
+    """Each variant, made to use the base's SLO targets wherever it would derive its own.
+
+    A target belongs to a workload, so a variant with another trace gets what the base would have on that trace. If the
+    base cannot be deployed, the first variant that can takes its place. Any error is left for the run to report.
+    """
+    variants = list(variants)
+    base = next(filter(_can_be_deployed, [base, *variants]), base)
+    keys = Keys()
+
+    @functools.cache
+    def targets_of(reference: Scenario) -> dict[str, Any]:
+        trace = Job("", reference, keys.trace_checksum(reference)).load_trace()
+        if reference.length_scale != 1:
+            trace = with_lengths_scaled(trace, reference.length_scale)
+        usual = usual_targets(reference, trace, deploy(reference))
+        return {name: dataclasses.asdict(targets) for name, targets in usual.items()}
+
+    def held(variant: Scenario) -> Scenario:
+        reference = base.model_copy(update={name: getattr(variant, name) for name in _WORKLOAD_FIELDS})
+        has_own_fallback = variant.fallback_slo != base.fallback_slo
+        if has_own_fallback or _derives_nothing(variant) or _derives_alike(variant, reference):
+            return variant  # untouched, it shares its place in the cache with other batches
+        try:
+            return variant.replace(fallback_slo=targets_of(reference))
+        except CascadeError:
+            return variant
+
+    return list(map(held, variants))
+
+
+def _can_be_deployed(scenario: Scenario) -> bool:
+    try:
+        deploy(scenario)
+    except CascadeError:
+        return False
+    return True
+
+
+def _derives_nothing(scenario: Scenario) -> bool:
+    """As far as can be told without reading a file."""
+    stated = scenario.slo.get(DEFAULT_CLASS, Slo())
+    return bool(stated.ttft_s and stated.tpot_s) or (
+        scenario.model in catalog.shipped("paper")["slos"]
+        and scenario.trace in list(catalog.trace_names())
+        and scenario.hardware in catalog.hardware_names()  # a server's profile brings a model of its own
+    )
+
+
+def _derives_alike(one: Scenario, other: Scenario) -> bool:
+    differing = {name for name, value in one if value != getattr(other, name)} - _NO_BEARING_ON_TARGETS
+    return not differing or (differing == {"seed"} and not catalog.is_drawn(one.trace, one.paper_traces))
+
+
+def _figures(outcome: Outcome) -> dict[str, Any]:
+    if "error" in outcome:
+        return {}
+    targets = outcome["provenance"]["slo"]
+    by_class = {f"{kind}_slo_s": {name: targets[name][f"{kind}_s"] for name in targets} for kind in ("ttft", "tpot")}
+    return flat_summary(outcome["summary"] | by_class)
 
 
 def flat_summary(summary: Mapping[str, Any]) -> dict[str, Any]:
