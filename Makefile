@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 LIVE := .venv-live/bin
 
-.PHONY: run lab test test-live lint test-packaging figures benchmarks benchmarks-live profiles notebooks
+.PHONY: run lab test test-live lint test-packaging figures benchmarks benchmarks-live profiles notebooks docs
 
 run: .venv/base
 	$(BIN)/cascade run
@@ -43,6 +43,9 @@ benchmarks: .venv/development
 benchmarks-live: .venv-live/ready
 	$(LIVE)/python benchmarks/live_overhead.py
 	$(LIVE)/python benchmarks/live_goodput.py
+
+docs: .venv/development
+	$(BIN)/python docs/api_reference.py
 
 profiles: .venv/development
 	$(BIN)/python -m cascade.profiles.importers.aiconfigurator
