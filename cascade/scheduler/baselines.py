@@ -1,4 +1,4 @@
-"""The hooks of `edf-demote`, `shed` and `qoserve`. docs/baselines.md says where each departs from its source."""
+"""The hooks of `edf-demote`, `shed` and `qoserve`. docs/policies.md says where each departs from its source."""
 
 from cascade.compiler import compiled
 from cascade.estimator import actual_load_s, attention_pairs, prefill_s
