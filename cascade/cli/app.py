@@ -1,18 +1,26 @@
 """The command's entry point: results on standard output, and everything else on standard error."""
 
+import atexit
+import gc
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
 import cascade
 from cascade.cli import cache, live, profile, trace
+from cascade.cli.flags import Command
 from cascade.cli.notebooks import RepeatedPairs, figures, lab
 from cascade.cli.run import capacity, run, validate
 from cascade.errors import CascadeError, CascadeWarning, printable
 
 USER_ERROR = 2
+
+# Loading Numba makes some hundred thousand objects that all live on, and by default Python looks for garbage among
+# them after every few hundred.
+_OBJECTS_BETWEEN_COLLECTIONS = 500_000
 
 _SETTINGS: dict[str, Any] = {
     "no_args_is_help": True,
@@ -20,28 +28,23 @@ _SETTINGS: dict[str, Any] = {
     "pretty_exceptions_enable": False,
 }
 
+_GROUPS: dict[str, tuple[str, list[Callable[..., None]]]] = {
+    "trace": ("Inspect, convert or download traces.", [trace.inspect, trace.convert, trace.fetch]),
+    "profile": ("Import or show a hardware profile.", [profile.import_, profile.show]),
+    "cache": ("Show the size of the cache, or clear it.", [cache.info, cache.clear]),
+    "live": ("Measure a running vLLM server.", [live.calibrate, live.replay]),
+}
+
 app = typer.Typer(**_SETTINGS)
-app.command()(run)
-app.command()(capacity)
-app.command()(validate)
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(lab)
+for command in (run, capacity, validate):
+    app.command(cls=Command)(command)
+app.command(cls=Command, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(lab)
 app.command(cls=RepeatedPairs)(figures)
-trace_app = typer.Typer(help="Work with traces.", **_SETTINGS)
-for command in trace.COMMANDS:
-    trace_app.command()(command)
-app.add_typer(trace_app, name="trace")
-profile_app = typer.Typer(help="Import or show a hardware profile.", **_SETTINGS)
-profile_app.command("import")(profile.import_)
-profile_app.command()(profile.show)
-app.add_typer(profile_app, name="profile")
-cache_app = typer.Typer(help="Size or clear the cache of runs.", **_SETTINGS)
-cache_app.command()(cache.info)
-cache_app.command()(cache.clear)
-app.add_typer(cache_app, name="cache")
-live_app = typer.Typer(help="Measure a running vLLM server.", **_SETTINGS)
-live_app.command()(live.calibrate)
-live_app.command()(live.replay)
-app.add_typer(live_app, name="live")
+for name, (description, commands) in _GROUPS.items():
+    group = typer.Typer(help=description, **_SETTINGS)
+    for command in commands:
+        group.command(command.__name__.removesuffix("_"), cls=Command)(command)
+    app.add_typer(group, name=name)
 
 
 def _print_version(asked: bool) -> None:
@@ -58,6 +61,9 @@ def _workbench(
 
 
 def main() -> None:
+    """Run the command. This changes settings of the whole process, so a program should call `invoke` instead."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # otherwise Python sorts through them all again as it exits
     format_other = warnings.formatwarning
 
     def format_warning(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> str:
@@ -66,8 +72,13 @@ def main() -> None:
 
     warnings.formatwarning = format_warning
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # an ASCII terminal still gets its table
+    invoke(sys.argv[1:])
+
+
+def invoke(arguments: list[str]) -> None:
+    """Run the command with these arguments, and exit with its status."""
     try:
-        app(prog_name="cascade")
+        app(arguments, prog_name="cascade")
     except CascadeError as error:
         print(f"error: {printable(error)}", file=sys.stderr)
         sys.exit(USER_ERROR)

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from cascade import catalog, locations, storage
+from cascade.cli.flags import Command, unique_pairs
 from cascade.errors import CascadeError, printable
 
 FAILED = 1
@@ -23,7 +23,7 @@ _PRIVATE = (
 )
 
 
-class RepeatedPairs(TyperCommand):
+class RepeatedPairs(Command):
     """Typer has no option that repeats and takes two words, so `-p KEY VALUE` is passed on as `-p KEY=VALUE`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -40,12 +40,13 @@ def figures(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="NAME", help="Such as fig08, tables or ablation; or paper, or studies. By default, all."
+            metavar="NAME",
+            help="A report, such as fig08, tables or ablation, or a group: paper or studies. By default, all.",
         ),
     ] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="A short window of each trace, and one seed.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Use a short window of each trace, and one seed.")] = False,
     bailian: Annotated[
-        bool, typer.Option("--bailian", help="The paper's own traces, once `cascade trace fetch bailian` has them.")
+        bool, typer.Option("--bailian", help="Use the paper's real traces. Run `cascade trace fetch bailian` first.")
     ] = False,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Write the reports here.")] = Path("reports"),
     parameter: Annotated[
@@ -63,17 +64,18 @@ def figures(
     from cascade.figures.build import build
     from cascade.figures.plan import parse_value, plan
 
-    given = {}
+    pairs: list[tuple[str, Any]] = [
+        (key, value) for key, value in (("quick", quick), ("scheduler", scheduler)) if value
+    ]
     for key, has_value, text in (pair.partition("=") for pair in parameter or []):
         key = key.replace("-", "_")
-        if not has_value or key in given:
+        if not has_value:
             raise CascadeError(f"Give {key} once, with a value. Lists take commas, as in -p policies fcfs,cascade.")
-        given[key] = parse_value(key, text)
+        pairs.append((key, parse_value(key, text)))
+    given = {"quick": False} | unique_pairs("The command", pairs)
     if bailian and isinstance(overrides := given.setdefault("overrides", {}), dict):
-        overrides["paper_traces"] = catalog.BAILIAN
-    flags = {"quick": quick, **({"scheduler": scheduler} if scheduler else {})}
-    tasks = plan(names or [], flags | given)
-    failures = build(tasks, out.expanduser())
+        given["overrides"] = unique_pairs("The command", [*overrides.items(), ("paper_traces", catalog.BAILIAN)])
+    failures = build(plan(names or [], given), out.expanduser())
     print(out / "index.html")
     if failures:
         print(
@@ -87,7 +89,9 @@ def lab(
     context: typer.Context,
     folder: Annotated[
         Path | None,
-        typer.Option("--dir", help="Work on copies here. Default: ./cascade-notebooks, or a checkout's own notebooks."),
+        typer.Option(
+            "--dir", help="Copy the notebooks to this folder. Default: ./cascade-notebooks, or none in a checkout."
+        ),
     ] = None,
 ) -> None:
     """Open the notebooks in JupyterLab, on 127.0.0.1. Other options, such as --port, go to JupyterLab."""
@@ -102,7 +106,7 @@ def lab(
     folder = folder.expanduser()
     if copied := copy_missing_notebooks(folder):
         print(
-            printable(f"Copied {copied} notebooks to {folder}. Any that were there are as you left them."),
+            printable(f"Copied {copied} notebooks to {folder}. Those already there were not changed."),
             file=sys.stderr,
         )
     sys.stderr.flush()

@@ -7,14 +7,14 @@ from typing import Annotated, Any
 
 import typer
 
-from cascade.cli.scenario_flags import with_scenario_flags
+from cascade.cli.flags import given, unique_pairs, with_scenario_flags
 from cascade.errors import CascadeError, printable
 from cascade.scenario import Scenario
 
 _DEPLOYMENT = ("model", "tensor_parallel", "weights", "kv_dtype")
 _SOURCES = (
-    "Kernel times: a system of AIConfigurator, such as l40s, or its folder; a folder of CSVs by layer; or a profile. "
-    "Link speeds: the JSON of nvbandwidth and of fio."
+    "Kernel times come from an AIConfigurator system (a name such as l40s, or its folder), a folder of per-layer "
+    "CSVs, or another profile. Link speeds come from the JSON output of nvbandwidth and fio."
 )
 
 
@@ -23,24 +23,23 @@ def import_(
     sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help=_SOURCES)],
     out: Annotated[Path, typer.Option(metavar="FILE", help="Write the profile here.")],
     figure: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Set a figure, as in hbm_gb=24. Repeats.")
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Set a number, as in hbm_gb=24. Can be repeated.")
     ] = None,
     **flags: Any,
 ) -> None:
-    """Make a profile of your own hardware. CSVs by layer need --model, and are taken as bf16 by default."""
+    """Make a profile of your own hardware. Per-layer CSVs need --model, and are assumed to be for bf16."""
     from cascade.charts.profile_tables import example_times
     from cascade.profiles.hardware import save_profile
     from cascade.profiles.importers.sources import import_profile
 
-    given = _given(flags)
-    Scenario(**given)  # so that a misspelt name is found first
-    profile, notes = import_profile(
-        sources, given, dict(map(_parse_figure, figure or [])), out if out.is_file() else None
-    )
+    fields = given(flags)
+    Scenario(**fields)  # so that a misspelt name is found first
+    figures = unique_pairs("--figure", map(_parse_figure, figure or []))
+    profile, notes = import_profile(sources, fields, figures, out if out.is_file() else None)
     save_profile(profile, out)
-    if "model" in given:
+    if "model" in fields:
         try:
-            notes.append(example_times(Scenario(hardware=out, **given)))
+            notes.append(example_times(Scenario(hardware=out, **fields)))
         except CascadeError as error:  # the profile is whole, whatever this model needs
             notes.append(str(error))
     for note in notes:
@@ -51,10 +50,10 @@ def import_(
 @with_scenario_flags(*_DEPLOYMENT)
 def show(
     name: Annotated[str, typer.Argument(metavar="PROFILE", help="A GPU's name, or a profile file.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print a list of name, value, kind and source.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each name, value, kind and source as JSON.")] = False,
     **flags: Any,
 ) -> None:
-    """Print a profile, with where each number is from. With --model, also what that model's steps take on it."""
+    """Print a profile and the source of each number. With --model, also print that model's step times."""
     from rich.console import Console
 
     from cascade.charts import profile_tables as display
@@ -64,14 +63,10 @@ def show(
     if as_json:
         print(json.dumps(display.entries(profile), indent=2))
         return
-    example = display.example_times(Scenario(hardware=name, **given)) if (given := _given(flags)) else None
+    example = display.example_times(Scenario(hardware=name, **fields)) if (fields := given(flags)) else None
     Console().print(display.for_terminal(profile))
     if example:
         print(example)
-
-
-def _given(flags: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if value is not None}
 
 
 def _parse_figure(text: str) -> tuple[str, float]:

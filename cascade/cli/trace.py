@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from cascade import catalog, storage
-from cascade.cli.scenario_flags import TRACE_HELP, scenario_from, with_scenario_flags
+from cascade.cli.flags import TRACE_HELP, scenario_from, with_scenario_flags
 from cascade.errors import CascadeError, printable
 from cascade.scenario import LOADING_FIELDS, loading_arguments, played
 from cascade.traces.trace import Trace, in_arrival_order
@@ -22,8 +22,8 @@ _FIELDS = (*(name for name in LOADING_FIELDS if name != "trace"), "start_s", "du
 def inspect(
     traces: Traces,
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
-    detail: Annotated[bool, typer.Option("--detail", help="With --json: lengths, rates and hit rates too.")] = False,
-    chart: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw it too, as .png or .svg.")] = None,
+    detail: Annotated[bool, typer.Option("--detail", help="Add lengths, rates and hit rates to the JSON.")] = False,
+    chart: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save a chart, as .png or .svg.")] = None,
     **flags: Any,
 ) -> None:
     """Show what a trace holds, as Cascade reads it: lengths, the rate over time, and hit rate against cache size."""
@@ -60,13 +60,15 @@ def convert(
 def fetch(
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="NAME", help=f"{', '.join(catalog.public_trace_names())}. By default, all."),
+        typer.Argument(metavar="NAME", help=f"Any of {', '.join(catalog.public_trace_names())}. By default, all."),
     ] = None,
     downloaded: Annotated[
         list[Path] | None,
-        typer.Option("--from", metavar="PATH", help="A file or folder that you have downloaded already. Repeats."),
+        typer.Option(
+            "--from", metavar="PATH", help="A file or folder that you have downloaded already. Can be repeated."
+        ),
     ] = None,
-    mirror: Annotated[str | None, typer.Option(metavar="URL", help="A folder that serves the same files.")] = None,
+    mirror: Annotated[str | None, typer.Option(metavar="URL", help="Download from this mirror of the files.")] = None,
 ) -> None:
     """Download the public traces into the cache, checked against their pinned checksums."""
     from cascade.traces import public
@@ -85,9 +87,6 @@ def fetch(
             print(f"{name} is ready: use --trace {name}. Credit: {catalog.shipped('public_traces')[name]['credit']}.")
         elif names or len(missing) < len(group):
             print(f"{name} still lacks {', '.join(missing)}.")
-
-
-COMMANDS = (inspect, convert, fetch)
 
 
 def _workload(traces: list[str], flags: dict[str, Any]) -> Trace:

@@ -1,19 +1,21 @@
-"""A flag for every field of a Scenario, made from the fields themselves."""
+"""Reading flags: one for every field of a Scenario, and none given twice with different values."""
 
+import copy
 import inspect
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from cascade import catalog, locations, storage
 from cascade.errors import CascadeError
 from cascade.scenario import LOADING_FIELDS, Scenario
 
-Command = TypeVar("Command", bound=Callable[..., None])
+Function = TypeVar("Function", bound=Callable[..., None])
 
 # Each heading of the help starts at one field and runs to the next.
 _HEADINGS = {
@@ -26,19 +28,34 @@ WORKLOAD_FIELDS = (
     *LOADING_FIELDS,
     *("load", "qps", "concurrency", "start_s", "duration_s", "sample", "length_scale", "warmup_s"),
 )
+ScenarioFile = Annotated[
+    Path | None, typer.Argument(metavar="[SCENARIO.yaml]", help="A scenario file. Flags override its fields.")
+]
 _NAMES = {"model": catalog.model_names, "hardware": catalog.hardware_names}
 TRACE_HELP = (
     f"A trace file, or a name: {', '.join([*catalog.trace_names(), *catalog.public_trace_names()])}. "
-    "Several make a class each."
+    "If you give several, each becomes a class of requests."
 )
 _REPEATED = {
     "trace": ("[CLASS=]FILE", TRACE_HELP),
-    "trace_columns": ("ROLE=NAME", "A column that is not recognised, as in input=n_in or arrival_ms=sent. Repeats."),
-    "paper_traces": ("VALUE", "What the paper's traces are made of: stand-ins, bailian, or CLASS=FILE four times."),
-    "policy": ("NAME", f"Repeat to compare: {', '.join(catalog.policy_names)}. By default, the first four."),
+    "trace_columns": (
+        "ROLE=NAME",
+        "Name a column of the trace file that is not recognised, as in input=n_in or arrival_ms=sent. Can be repeated.",
+    ),
+    "paper_traces": (
+        "VALUE",
+        "Where the paper's traces come from: stand-ins (synthetic traces), bailian (the real ones, once fetched), "
+        "or CLASS=FILE for each of the four classes.",
+    ),
+    "policy": (
+        "NAME",
+        f"The scheduling policy. Repeat the flag to compare several: {', '.join(catalog.policy_names)}. "
+        "By default, the first four are compared.",
+    ),
     "slo": (
         "CLASS=TTFT,TPOT",
-        "Targets in seconds, as in chatbot=2,0.05. Repeats; `default` is every class.",
+        "A class's latency targets in seconds, as in chatbot=2,0.05. Repeat the flag for other classes. "
+        "The class `default` stands for all of them.",
     ),
     "fallback_slo": (
         "CLASS=TTFT,TPOT",
@@ -47,12 +64,42 @@ _REPEATED = {
 }
 
 
-def with_scenario_flags(*only: str, has_defaults: bool = True) -> Callable[[Command], Command]:
+class Command(TyperCommand):
+    """A command that refuses two values for an option that takes one."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        # The parser keeps only an option's last value, so parse first with copies of the options that keep them all.
+        singles = [copy.copy(item) for item in self.params if isinstance(item, TyperOption) and not item.multiple]
+        parser = self.make_parser(ctx)
+        for option in singles:
+            option.multiple = True
+            option.add_to_parser(parser, ctx)
+        values, _, _ = parser.parse_args(list(args))
+        for option in singles:
+            first, *others = dict.fromkeys(values.get(str(option.name)) or [None])
+            if others and option.is_flag:
+                raise CascadeError(f"{option.opts[0]} and {option.secondary_opts[0]} contradict each other. Give one.")
+            if others:
+                raise CascadeError(f"{option.opts[0]} takes one value, but got {first!r} and {others[0]!r}. Give one.")
+        return super().parse_args(ctx, args)
+
+
+def unique_pairs(flag: str, pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """The keys and values of a flag that can be repeated."""
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values and values[key] != value:
+            raise CascadeError(f"{flag} sets {key!r} twice, to {values[key]!r} and to {value!r}. Give it once.")
+        values[key] = value
+    return values
+
+
+def with_scenario_flags(*only: str, has_defaults: bool = True) -> Callable[[Function], Function]:
     """Replace a command's `**flags` by these fields, or by all. Values arrive as typed, for the Scenario to check."""
     return lambda command: _with_flags(command, only or tuple(Scenario.model_fields), has_defaults)
 
 
-def _with_flags(command: Command, names: tuple[str, ...], has_defaults: bool) -> Command:
+def _with_flags(command: Function, names: tuple[str, ...], has_defaults: bool) -> Function:
     own = [item for item in inspect.signature(command).parameters.values() if item.kind != item.VAR_KEYWORD]
     flags, heading = [], None
     for name, field in Scenario.model_fields.items():
@@ -62,7 +109,7 @@ def _with_flags(command: Command, names: tuple[str, ...], has_defaults: bool) ->
         value_type: Any = str | None
         metavar, text = (
             "VALUE",
-            f"{field.description} {', '.join(_NAMES[name]())}." if name in _NAMES else field.description,
+            f"{field.description} The names are {', '.join(_NAMES[name]())}." if name in _NAMES else field.description,
         )
         if name in _REPEATED:
             value_type, (metavar, text) = list[str] | None, _REPEATED[name]
@@ -78,26 +125,28 @@ def _with_flags(command: Command, names: tuple[str, ...], has_defaults: bool) ->
     return command
 
 
+def given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
 def scenario_from(file: Path | None, flags: dict[str, Any]) -> Scenario:
     """The flags, over the scenario file if there is one. `--policy` repeats, and is the caller's to apply."""
-    changes = {name: value for name, value in flags.items() if value is not None and name not in _REPEATED}
-    if flags.get("trace"):
-        changes["trace"] = _parse_traces(flags["trace"])
-    if flags.get("paper_traces"):
-        changes["paper_traces"] = _parse_traces(flags["paper_traces"])
-    if flags.get("trace_columns"):
-        changes["trace_columns"] = {
-            role: name for text in flags["trace_columns"] for role, name in _parse_columns(text)
-        }
+    changes = {name: value for name, value in given(flags).items() if name not in _REPEATED}
+    changes |= {name: _parse_traces(flags[name]) for name in ("trace", "paper_traces") if flags.get(name)}
+    if texts := flags.get("trace_columns"):
+        changes["trace_columns"] = unique_pairs(
+            "--trace-columns", (pair for text in texts for pair in _parse_columns(text))
+        )
     if file is not None:
         base = Scenario.load_file(file)
     elif "trace" in changes:
         base = Scenario()
     else:
         base = Scenario.load_file(locations.DATA / "scenarios" / "first_run.yaml")
-    for field in filter(flags.get, ("slo", "fallback_slo")):
-        given = {name: slo for text in flags[field] for name, slo in _parse_slo(text, field).items()}
-        changes[field] = {**getattr(base, field), **given}
+    for field, flag in (("slo", "--slo"), ("fallback_slo", "--fallback-slo")):
+        if texts := flags.get(field):
+            targets = unique_pairs(flag, (pair for text in texts for pair in _parse_slo(text, flag)))
+            changes[field] = {**getattr(base, field), **targets}
     return base.replace(**changes)
 
 
@@ -108,7 +157,7 @@ def policies_from(scenario: Scenario, flags: dict[str, Any]) -> list[str]:
 
 def _parse_traces(texts: list[str]) -> Any:
     """One name or path, or the field's own YAML or JSON; or several, each a class, by default named like its file."""
-    pairs = [_class_and_trace(text) for text in texts]
+    pairs = [_class_and_trace(text) for text in dict.fromkeys(texts)]
     if len(pairs) == 1 and pairs[0][0] is None:
         return storage.parse_yaml(texts[0]) if texts[0].startswith("{") and not os.path.exists(texts[0]) else texts[0]  # noqa: PTH110
     classes = {name or Path(trace).name.partition(".")[0] or trace: trace for name, trace in pairs}
@@ -136,17 +185,16 @@ def _parse_columns(text: str) -> list[tuple[str, Any]]:
     return [(role.strip(), name.strip()) for role, _, name in pairs]
 
 
-def _parse_slo(text: str, field: str) -> dict[str, Any]:
+def _parse_slo(text: str, flag: str) -> list[tuple[str, Any]]:
     """`CLASS=TTFT,TPOT`, of which the class and either target may be left out; or the field's own YAML or JSON."""
     try:
         if text.lstrip().startswith("{"):
-            return dict(storage.parse_yaml(text))
+            return list(dict(storage.parse_yaml(text)).items())
         name, _, seconds = text.rpartition("=")
         ttft, _, tpot = seconds.partition(",")
         targets = {key: float(value) for key, value in (("ttft_s", ttft), ("tpot_s", tpot)) if value.strip()}
     except ValueError:
         targets = {}
     if not targets:
-        flag = field.replace("_", "-")
-        raise CascadeError(f"Cannot read --{flag} {text!r}. Write CLASS=TTFT,TPOT in seconds, as in default=2,0.05.")
-    return {name or "default": targets}
+        raise CascadeError(f"Cannot read {flag} {text!r}. Write CLASS=TTFT,TPOT in seconds, as in default=2,0.05.")
+    return [(name or "default", targets)]
