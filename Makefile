@@ -31,6 +31,7 @@ test-packaging: .venv/development
 
 benchmarks: .venv/development
 	$(BIN)/python benchmarks/full_trace.py
+	$(BIN)/python benchmarks/against_release.py $(wildcard $(CASCADE_REFERENCE_DATA)/traces/mooncake_conversation.jsonl)
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/loading.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/against_vidur.py

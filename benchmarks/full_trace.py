@@ -1,4 +1,4 @@
-"""Engine time and peak memory on the full Mixed stand-in, each run in a process of its own."""
+"""Engine time and peak memory on the whole synthetic Mixed trace, each run in a process of its own."""
 
 import json
 from statistics import median

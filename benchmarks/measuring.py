@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 CASCADE_RUN = (sys.executable, "-m", "cascade", "run")
+TINY = ("--trace", "reasoning", "--duration-s", "10")
 REPEATS = 3
 
 

@@ -5,9 +5,8 @@ import subprocess
 import tempfile
 import time
 
-from measuring import CASCADE_RUN, measure, report
+from measuring import CASCADE_RUN, TINY, measure, report
 
-TINY = ("--trace", "reasoning", "--duration-s", "10")
 LONG = ("--instances", "4000")
 
 
