@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 
 class CascadeError(ValueError):
-    """A mistake that the user can mend. The message names the cause and the remedy."""
+    """Raised for a bad input, such as an unknown name or a damaged file. The message names the cause and the remedy."""
 
 
 class CascadeWarning(UserWarning):
-    """Something that did not stop the run but bears on its result."""
+    """Warns of something that did not stop the run but may affect its result, such as skipped rows of a trace."""
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> CascadeError:

@@ -59,7 +59,7 @@ Real = Annotated[float, BeforeValidator(_not_a_truth_value)]
 
 
 class Settings(BaseModel):
-    """Fields that people type."""
+    """A frozen set of typed fields, which suggests the nearest name for a misspelt one."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -73,63 +73,92 @@ class Settings(BaseModel):
 
 
 class Slo(Settings):
-    """A class's latency targets. One that is left out keeps its default."""
+    """The latency targets of a class of requests. A target that is left out keeps its default."""
 
-    ttft_s: Real | None = Field(None, gt=0)
-    tpot_s: Real | None = Field(None, gt=0)
+    ttft_s: Real | None = Field(None, gt=0, description="The longest time to first token, in seconds.")
+    tpot_s: Real | None = Field(None, gt=0, description="The longest mean time per output token, in seconds.")
 
 
 class Scenario(Settings):
-    """A workload, a cluster and a policy. Frozen: `replace` gives a changed copy."""
+    """Everything that defines one run: a workload, a cluster and a policy.
+
+    Every field has a default, and is also a flag of `cascade run`. Set at most one of `load`, `qps` and
+    `concurrency`. A scenario is checked when it is made, and a bad value raises `CascadeError`. It cannot be changed
+    afterwards: `replace` returns a changed copy.
+    """
 
     trace: str | InstanceOf[Trace] | Mapping[str, str] = Field(
-        "mixed", description="A name, a file, or one for each class."
+        "mixed", description="The requests to play: a trace's name, a file, or a mapping from class to trace."
     )
     trace_block_size: Whole | None = Field(
-        None, ge=1, le=2**30, description="Tokens to one hash of the trace file, if not to be inferred."
+        None, ge=1, le=2**30, description="Tokens per prefix hash in the trace file. Inferred by default."
     )
-    trace_time_unit: TimeUnit | None = Field(None, description="Of the file's arrivals: s, ms, us or ns.")
-    trace_columns: Mapping[str, str | None] = Field({}, description="Columns whose names are not recognised.")
-    paper_traces: str | Mapping[str, str] = Field(catalog.STAND_INS, description="What the paper's traces are made of.")
-    load: Real | None = Field(None, ge=1e-6, le=1e9, description="A factor on the trace's arrival rate.")
-    qps: Real | None = Field(None, ge=1e-6, le=1e9, description="A mean rate, in requests a second.")
-    concurrency: Whole | None = Field(None, ge=1, le=10**9, description="A number of closed-loop clients.")
-    start_s: Real = Field(0.0, ge=0, description="Leave out the trace's first seconds.")
-    duration_s: Real | None = Field(None, gt=0, description="Use only this many seconds of the trace.")
-    sample: Real = Field(1.0, gt=0, le=1, description="Keep this share of the requests, drawn by conversation.")
-    length_scale: Real = Field(1.0, ge=1e-4, le=1, description="Shrinks every prompt and output by this factor.")
-    warmup_s: Real = Field(0.0, ge=0, description="Simulated seconds left out of the metrics.")
-    seed: Whole = Field(0, ge=0, description="Drives synthesis and sampling.")
+    trace_time_unit: TimeUnit | None = Field(
+        None, description="The unit of the file's arrival times: s, ms, us or ns. Inferred by default."
+    )
+    trace_columns: Mapping[str, str | None] = Field(
+        {}, description="The file's column for each role, where its name is not recognised."
+    )
+    paper_traces: str | Mapping[str, str] = Field(
+        catalog.STAND_INS,
+        description="Where the paper's traces come from: stand-ins (synthetic), bailian, or a file for each class.",
+    )
+    load: Real | None = Field(None, ge=1e-6, le=1e9, description="Multiplies the trace's arrival rate.")
+    qps: Real | None = Field(None, ge=1e-6, le=1e9, description="Scales the arrivals to this many requests a second.")
+    concurrency: Whole | None = Field(
+        None, ge=1, le=10**9, description="This many clients each send a request as soon as their last one ends."
+    )
+    start_s: Real = Field(0.0, ge=0, description="Skips this many seconds at the start of the trace.")
+    duration_s: Real | None = Field(None, gt=0, description="Plays only this many seconds of the trace.")
+    sample: Real = Field(1.0, gt=0, le=1, description="The share of requests to keep. Conversations stay whole.")
+    length_scale: Real = Field(1.0, ge=1e-4, le=1, description="Multiplies the length of every prompt and output.")
+    warmup_s: Real = Field(0.0, ge=0, description="Requests sent before this time are left out of the metrics.")
+    seed: Whole = Field(0, ge=0, description="The random seed for synthetic traces, samples and drawn arrivals.")
 
     model: str = Field("qwen2.5-72b-mha", description="A model's name, or a Hugging Face config.json.")
-    hardware: str = Field("gb200", description="A GPU's name, or a profile file.")
-    instances: Whole = Field(9, ge=1, le=10_000, description="Copies of the model.")
-    tensor_parallel: Whole = Field(4, ge=1, description="GPUs to an instance.")
-    weights: Weights | None = Field(None, description="nvfp4, fp8 or bf16; else the GPU's smallest.")
-    kv_dtype: KvDtype = Field("fp8", description="fp8 or bf16.")
-    chunk_size: Whole = Field(512, ge=1, le=10**8, description="Most tokens in a step.")
-    max_batch_size: Whole = Field(128, ge=1, le=16_384, description="Most requests running on an instance.")
-    block_size: Whole = Field(16, ge=1, le=4096, description="Tokens in a KV block.")
-    max_model_len: Whole = Field(131_072, ge=2, le=10**8, description="Most input and output tokens together.")
+    hardware: str = Field("gb200", description="A GPU's name, or a hardware profile file.")
+    instances: Whole = Field(9, ge=1, le=10_000, description="The number of model replicas.")
+    tensor_parallel: Whole = Field(4, ge=1, description="The number of GPUs in each instance.")
+    weights: Weights | None = Field(
+        None, description="The weights' precision: nvfp4, fp8 or bf16. By default, the smallest that the GPU supports."
+    )
+    kv_dtype: KvDtype = Field("fp8", description="The KV cache's precision: fp8 or bf16.")
+    chunk_size: Whole = Field(512, ge=1, le=10**8, description="The most tokens in one step, decodes included.")
+    max_batch_size: Whole = Field(128, ge=1, le=16_384, description="The most requests an instance runs at once.")
+    block_size: Whole = Field(16, ge=1, le=4096, description="The number of tokens in a KV cache block.")
+    max_model_len: Whole = Field(
+        131_072, ge=2, le=10**8, description="The most tokens in a request, input and output together."
+    )
 
-    hbm_kv_tokens: Whole | None = Field(None, ge=1, le=10**15, description="KV capacity of an instance.")
-    dram_gb: Real | None = Field(None, ge=0, le=1e12, description="DRAM for KV on a node; 0 is off.")
-    nvme_gb: Real | None = Field(None, ge=0, le=1e12, description="NVMe for KV on a node; 0 is off.")
-    dram_gb_per_s: Real | None = Field(None, ge=1e-6, description="Between DRAM and an instance's HBM.")
-    nvme_gb_per_s: Real | None = Field(None, ge=1e-6, description="Between a node's NVMe and DRAM.")
-    remote_gb_per_s: Real | None = Field(None, ge=1e-6, description="Into a node from the others.")
-    blocking_restore: bool = Field(False, description="Restore at admission, stalling the whole batch.")
+    hbm_kv_tokens: Whole | None = Field(
+        None, ge=1, le=10**15, description="Tokens of KV cache that fit in an instance's GPU memory."
+    )
+    dram_gb: Real | None = Field(None, ge=0, le=1e12, description="A node's DRAM for KV cache. 0 turns it off.")
+    nvme_gb: Real | None = Field(None, ge=0, le=1e12, description="A node's NVMe for KV cache. 0 turns it off.")
+    dram_gb_per_s: Real | None = Field(None, ge=1e-6, description="The bandwidth from DRAM to an instance's GPUs.")
+    nvme_gb_per_s: Real | None = Field(None, ge=1e-6, description="The bandwidth from a node's NVMe to its DRAM.")
+    remote_gb_per_s: Real | None = Field(None, ge=1e-6, description="The bandwidth into a node from other nodes.")
+    blocking_restore: bool = Field(False, description="Loads a cached prefix at admission, stalling the whole batch.")
 
-    policy: str = Field("cascade", description="A registered policy's name.")
-    router: str | None = Field(None, description=f"{', '.join(catalog.ROUTERS)}; else the policy's own.")
-    guardband: Real | None = Field(None, ge=1, le=1e6, description="γ of Eq. 3; else derived for the model.")
-    estimator_bias: Real = Field(1.0, ge=0.01, le=100, description="A factor on every time that a policy predicts.")
-    tier2_share: Real = Field(0.001, ge=0, le=1, description="Share of prefill tokens kept for Tier-2.")
-    slo: Mapping[str, Slo] = Field({}, description="Targets by class, or for `default`.")
+    policy: str = Field("cascade", description="The name of a built-in or registered scheduling policy.")
+    router: str | None = Field(
+        None, description=f"One of {', '.join(catalog.ROUTERS)}. By default, the policy's own router."
+    )
+    guardband: Real | None = Field(
+        None, ge=1, le=1e6, description="The safety factor on predicted prefill time (γ of Eq. 3). Derived by default."
+    )
+    estimator_bias: Real = Field(1.0, ge=0.01, le=100, description="Multiplies every time that a policy predicts.")
+    tier2_share: Real = Field(
+        0.001,
+        ge=0,
+        le=1,
+        description="The share of prefill tokens reserved for Tier-2: requests predicted to miss their target.",
+    )
+    slo: Mapping[str, Slo] = Field({}, description="Latency targets by class. `default` stands for every class.")
     fallback_slo: Mapping[str, Slo] = Field(
         {}, description="Targets by class to use instead of derived ones. Any stated target comes before these."
     )
-    backend: Backend = Field("native", description="The simulator to run on.")
+    backend: Backend = Field("native", description="The simulator to run on: native or vidur.")
 
     def __init__(self, **fields: Any) -> None:
         if _is_in_memory(fields.get("trace")):

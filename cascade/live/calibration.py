@@ -41,11 +41,13 @@ def calibrate(
     longest_probe_s: float = 3.0,
     progress: bool = True,
 ) -> ServerProfile:
-    """Measure a vLLM server that has no other traffic. Save the result, and give its path as `hardware`.
+    """Measure the step times of the idle vLLM server at `url`, and return them as a hardware profile.
 
-    `chunk_size` and `max_batch_size` are needed only if the server does not tell them. With `lmcache_url`, LMCache's
-    HTTP address, restores are measured too, which empties vLLM's prefix cache and LMCache's DRAM.
-    Prompts grow until one takes `longest_probe_s`.
+    Write the profile with its `save` method, and give that path as `hardware` to a scenario or to the hook's config.
+
+    `chunk_size` and `max_batch_size` are needed only if the server does not report them. With `lmcache_url`, LMCache's
+    HTTP address, restores are measured too, which empties vLLM's prefix cache and LMCache's DRAM. Longer and longer
+    prompts are sent until one takes `longest_probe_s` seconds.
     """
     if not 0 < longest_probe_s < math.inf:
         raise CascadeError(f"The longest probe must be a positive number of seconds, not {longest_probe_s}.")
@@ -80,10 +82,10 @@ async def _calibrate(
 
 
 async def _engine_of(server: Server, given: dict[str, int | None]) -> Engine:
-    """The hook tells its settings. Stock vLLM tells some of them, and the rest only in its development mode."""
+    """The hook reports its settings. Stock vLLM reports some of them, and the rest only in its development mode."""
     metrics, info = await asyncio.gather(server.metrics(), server.query_json("/server_info?config_format=json"))
     if metrics.total("vllm:num_requests_running") + metrics.total("vllm:num_requests_waiting"):
-        raise CascadeError(f"{server.url} is serving other requests, which would spoil the times. Calibrate it idle.")
+        raise CascadeError(f"{server.url} is serving other requests, which would spoil the times. Try when it is idle.")
     cache, scheduling = (
         metrics.labels("vllm:cache_config_info"),
         info.get("vllm_config", {}).get("scheduler_config", {}),
@@ -106,11 +108,11 @@ async def _engine_of(server: Server, given: dict[str, int | None]) -> Engine:
         settings[name] = settings[name] or value
     if not (settings.get("block_size") and settings["max_model_len"]):
         raise CascadeError(
-            f"{server.url} does not tell the size of its KV cache. Start vLLM without --disable-log-stats."
+            f"{server.url} does not report the size of its KV cache. Start vLLM without --disable-log-stats."
         )
     if not all(settings.values()):
         raise CascadeError(
-            f"{server.url} does not tell its --max-num-batched-tokens and --max-num-seqs. Give them as --chunk-size "
+            f"{server.url} does not report its --max-num-batched-tokens and --max-num-seqs. Give them as --chunk-size "
             "and --max-batch-size, or start vLLM with VLLM_SERVER_DEV_MODE=1."
         )
     return Engine(**settings)

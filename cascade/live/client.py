@@ -68,7 +68,7 @@ class Server:
                 method, url, headers=headers, timeout=_QUERY_TIMEOUT, allow_redirects=False
             ) as response:
                 if response.status == 401:
-                    raise CascadeError(f"{url} wants an API key. Set VLLM_API_KEY to it.")
+                    raise CascadeError(f"{url} requires an API key. Set VLLM_API_KEY to it.")
                 if response.status not in (200, 404):
                     raise CascadeError(f"{url} answered {response.status} {response.reason}.")
                 return await response.text(errors="replace") if response.status == 200 else None

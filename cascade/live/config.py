@@ -55,6 +55,8 @@ class ClientTargets(Settings):
 
 
 class Config(Settings):
+    """The contents of `cascade.yaml`. Fields that a Scenario also has mean what they do there."""
+
     hardware: str
     model: str | None = None
     weights: str | None = None
@@ -93,7 +95,7 @@ def config_from(additional_config: object) -> Config:
     """The file that vLLM's `--additional-config` names."""
     section = additional_config.get("cascade") if isinstance(additional_config, Mapping) else None
     if not (isinstance(section, Mapping) and set(section) == {"config"} and isinstance(section["config"], str)):
-        raise CascadeError(f"Cascade needs the path of its config file, and only that. Start vLLM with {_FLAG}")
+        raise CascadeError(f"Cascade takes one setting, the path of its config file. Start vLLM with {_FLAG}")
     return load_config(section["config"])
 
 

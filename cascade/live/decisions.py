@@ -76,7 +76,10 @@ class DecisionLog:
 
 
 def load_decisions(path: storage.PathLike) -> pl.DataFrame:
-    """The log as a table, one row a decision. It may be read while the server runs."""
+    """Read the hook's decision log into a table, with a row for each decision.
+
+    The log may be read while the server runs. A row that was cut short is left out, with a warning.
+    """
     rows, cut_lines = [], []
     for number, line in enumerate(storage.read_text(path).splitlines(), 1):
         if not line.strip():
@@ -91,7 +94,7 @@ def load_decisions(path: storage.PathLike) -> pl.DataFrame:
         version = row.get("format_version") if isinstance(row, dict) else None
         storage.check_format_version(version, FORMAT_VERSION, f"{path}, line {number}")
         if missing := _SCHEMA.keys() - row.keys():
-            raise CascadeError(f"{path}, line {number}: not a row of a decision log, for it has no {min(missing)}.")
+            raise CascadeError(f"{path}, line {number}: not a row of a decision log: it has no {min(missing)}.")
         rows.append(row)
     if cut_lines:
         message = f"{path}: left out {len(cut_lines)} unfinished rows, the first on line {cut_lines[0]}."

@@ -35,9 +35,11 @@ _SHOWN_LINES = 8
 def serve(
     model: str, *flags: object, config: storage.PathLike | None = None, log: storage.PathLike | None = None
 ) -> Iterator[str]:
-    """Start vLLM on 127.0.0.1 with telemetry off, yield its address, and stop it. With a `config`, the hook is on.
+    """Run `vllm serve MODEL FLAGS` for the length of a `with` block, and yield the server's URL.
 
-    The server is in development mode, in which `calibrate` can read its settings. Its output goes to `log`.
+    The server listens on 127.0.0.1 with telemetry off. With a `config`, the path of a `cascade.yaml`, it runs
+    Cascade's scheduler, and otherwise vLLM's own. It is in development mode, so that `calibrate` can read its
+    settings. Its output goes to the file `log`.
     """
     port = free_port()
     command = ["vllm", "serve", model, *flags, "--host", HOST, "--port", port]

@@ -72,10 +72,10 @@ def replay(
     timeout_s: float = 600.0,
     progress: bool = True,
 ) -> Result:
-    """Play the scenario's trace against a vLLM server, and measure what the simulator would predict.
+    """Send the scenario's requests to the vLLM server at `url`, and return a Result with the simulator's metrics.
 
-    The server's `decision_log`, if it is within reach, adds what no client can see. A request that hears nothing
-    for `timeout_s` fails.
+    `decision_log` is the path of the server's decision log. It adds what a client cannot see: the causes of
+    violations, and the tiers that cache hits came from. A request fails after `timeout_s` seconds of silence.
     """
     if not 0 < timeout_s < math.inf:
         raise CascadeError(f"The timeout must be a positive number of seconds, not {timeout_s}.")
@@ -83,7 +83,7 @@ def replay(
         storage.read_bytes(decision_log)  # a wrong path must not cost a run
     if not {"hardware", "slo"} & scenario.model_fields_set:
         _warn(
-            f"The SLOs are those of {scenario.model} on {scenario.hardware}. "
+            f"The SLOs default to those of {scenario.model} on {scenario.hardware}. "
             "Set slo, or give the server's profile as hardware."
         )
     experiment = prepare(scenario)
@@ -166,7 +166,7 @@ def _warn_of_trouble(experiment: Experiment, recording: Recording) -> None:
     lag_s = recording.about["client_lag_s"]
     if lag_s > max(_JITTER_S, _LAG_SHARE * experiment.ttft_target_s.min()):
         _warn(
-            f"The client fell behind, by {lag_s:.3g} s at the 99th percentile, so the times are partly its own. "
+            f"The client fell behind, by {lag_s:.3g} s at the 99th percentile, so its own delay is in the times. "
             "Lower the load, or replay from a less busy machine."
         )
     if recording.overruled:

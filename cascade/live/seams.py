@@ -1,4 +1,4 @@
-"""The hook leans on parts of vLLM and LMCache that are not public. If one has moved, say so at start-up."""
+"""Start-up checks of the seams: the private parts of vLLM and LMCache that the hook depends on."""
 
 import importlib.metadata
 import inspect
@@ -40,7 +40,7 @@ def check_seams(package: str, owner: object, seams: Mapping[str, str | None]) ->
 
 
 def check_uses(package: str, function: Callable[..., Any], names: Iterable[str]) -> None:
-    """A seam that is still there, but no longer consulted, would fail without a sound."""
+    """A seam that is still there, but no longer consulted, would fail silently."""
     for name in set(names) - set(inspect.unwrap(function).__code__.co_names):
         raise moved(package, f"{function.__qualname__} no longer uses {name}")
 
@@ -48,7 +48,7 @@ def check_uses(package: str, function: Callable[..., Any], names: Iterable[str])
 def warn_if_untested(package: str) -> None:
     version = _installed(package)
     if version and version.partition("+")[0] != TESTED[package]:
-        message = f"Cascade is tested with {package} {TESTED[package]}. This is {version}, whose seams look the same."
+        message = f"Cascade is tested with {package} {TESTED[package]}, but this is {version}. It looks compatible."
         warnings.warn(message, CascadeWarning, stacklevel=2)
 
 
