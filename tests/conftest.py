@@ -6,6 +6,13 @@ import pytest
 
 import cascade
 from cascade.cache import cache_root
+from cascade.scheduler.policies import forget_own_policies
+
+
+@pytest.fixture(autouse=True)
+def _only_built_in_policies():
+    yield
+    forget_own_policies()
 
 
 @pytest.fixture

@@ -10,16 +10,16 @@ import cascade
 KV_GB_PER_TOKEN = 65_536e-9  # Llama-3.1-8B in FP8
 
 
-def random_rows(rng, count):
-    """Bailian rows, with system prompts, repeated prompts and conversations."""
+def random_rows(rng, count, scale=1):
+    """Bailian rows, with system prompts, repeated prompts and conversations. `scale` lengthens the prompts."""
     fresh = itertools.count(100)
-    system_prompts = [[next(fresh) for _ in range(rng.randint(0, 14))] for _ in range(4)]
+    system_prompts = [[next(fresh) for _ in range(rng.randint(0, 14 * scale))] for _ in range(4)]
     rate = rng.choice([15, 60, 200, 1000])
     rows, followed, now = [], set(), 0.0
     for chat_id in range(count):
         now += 0 if rng.random() < 0.1 else round(rng.expovariate(rate), 9)  # as a reader rounds it
         earlier, parent = rng.choice(rows) if rows else None, -1
-        ids, tokens = rng.choice(system_prompts), rng.randint(1, 320)
+        ids, tokens = rng.choice(system_prompts), rng.randint(1, 320 * scale)
         if earlier and rng.random() < 0.4 and earlier["chat_id"] not in followed:
             parent, ids = earlier["chat_id"], earlier["hash_ids"][: earlier["input_length"] // 16]
             tokens = earlier["input_length"] + earlier["output_length"] + rng.randint(0, 40)
@@ -41,28 +41,37 @@ def write_rows(path, rows):
 def random_case(seed, policy, folder, count=50):
     """The rows, and a scenario that replays them."""
     rng = random.Random(seed)
-    rows = random_rows(rng, count)
+    scale = 12 if seed % 5 == 4 else 1  # so that a prompt can outlast the largest chunk
+    rows, has_tenants = random_rows(rng, count, scale), rng.random() < 0.7
+    for row in rows:
+        row["class"] = "wordy" if row["output_length"] > 20 else "terse"
+        if has_tenants:
+            row["tenant"] = rng.choice(["busy", "busy", "busy", "steady", "steady", "rare"])
     scenario = cascade.Scenario(
         trace=write_rows(folder / f"case{seed}.jsonl", rows),
         model="llama3.1-8b",
         policy=policy,
         instances=rng.randint(1, 4),
         tensor_parallel=rng.choice([2, 4]),  # two instances to a node, or one
-        router=rng.choice(["prefix-aware", "prefix-aware", "round-robin", "least-loaded"]),
+        router=rng.choice([None, None, None, "prefix-aware", "round-robin", "least-loaded"]),
         concurrency=rng.choice([None, None, None, 12]),
-        chunk_size=rng.choice([16, 48, 128]),
-        max_batch_size=rng.choice([2, 6, 12]),
-        block_size=rng.choice([8, 16, 16, 24, 32]),
-        max_model_len=rng.choice([400, 4096]),
-        hbm_kv_tokens=rng.choice([380, 600, 1500]),
-        dram_gb=rng.choice([0, 200, 800, 800, 5000]) * KV_GB_PER_TOKEN,
-        nvme_gb=rng.choice([0, 300, 3000, 30_000]) * KV_GB_PER_TOKEN,
-        dram_gb_per_s=rng.choice([0.7, 5, 100]),
+        chunk_size=rng.choice([16, 16, 48, 128]) * scale,
+        max_batch_size=rng.choice([2, 6, 12, 12]),
+        block_size=rng.choice([8, 16, 16, 24, 32]) * scale,
+        max_model_len=rng.choice([400, 4096]) * scale,
+        hbm_kv_tokens=rng.choice([390, 390, 600, 600, 1500]) * scale,
+        dram_gb=rng.choice([0, 200, 800, 800, 5000]) * scale * KV_GB_PER_TOKEN,
+        nvme_gb=rng.choice([0, 300, 3000, 30_000]) * scale * KV_GB_PER_TOKEN,
+        dram_gb_per_s=rng.choice([0.2, 0.7, 5, 100]),
         nvme_gb_per_s=rng.choice([0.3, 1, 10]),
         remote_gb_per_s=rng.choice([0.5, 20]),
         blocking_restore=rng.random() < 0.15,
         guardband=rng.choice([1, 1.1, 1.6]),
         tier2_share=rng.choice([0, 0.05, 0.4]),
-        slo={"default": {"ttft_s": rng.choice([0.015, 0.04, 0.1, 0.5]), "tpot_s": 0.004}},
+        estimator_bias=rng.choice([1, 1, 1, 0.7, 1.4]),
+        slo={
+            name: {"ttft_s": rng.choice([0.015, 0.04, 0.1, 0.5, 2]), "tpot_s": rng.choice([0.001, 0.004, 0.008, 0.05])}
+            for name in sorted({row["class"] for row in rows})
+        },
     )
     return rows, scenario

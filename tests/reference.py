@@ -6,10 +6,10 @@ It shares with the engine only the deployment's numbers, and reads the trace's r
 import itertools
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from reference_cache import Hbm, Link, Node, Tier
-from reference_policy import POLICIES, Timing
+from reference_policy import POLICIES, Fcfs, Timing
 
 HASH_BLOCK = 16
 RESUMING = 0
@@ -24,12 +24,15 @@ class Job:
     hashed: list  # the blocks of its prompt that have hashes
     path: list  # those, and then blocks of its own for all else
     final_path: list  # as the next turn knows them, if there is one
+    class_name: str
+    tenant: str
     phase: str = "unarrived"
     machine: object = None
     tier: int | None = None
     admitted: bool = False
     protected: bool = False
     was_in_tier2: bool = False
+    shed: bool = False
     computed: int = 0
     furthest: int = 0
     preemptions: int = 0
@@ -68,6 +71,11 @@ class Machine:
     def having(self, *phases):
         return [job for job in self.jobs if job.phase in phases]
 
+    def backlog(self, leaving_out=()):
+        """The tokens that it has yet to prefill."""
+        counted = [job for job in self.jobs if job.phase != "decoding" and job not in leaving_out]
+        return sum(job.prefill_tokens - job.computed for job in counted)
+
 
 def make_jobs(rows, scenario):
     size = scenario.block_size
@@ -85,7 +93,8 @@ def make_jobs(rows, scenario):
         if follow_up and total > HASH_BLOCK:
             final_path = hashed_blocks(follow_up, total - 1)
         arrival_s = row["timestamp"] - rows[0]["timestamp"]
-        jobs.append(Job(index, arrival_s, row["input_length"], row["output_length"], hashed, path, final_path))
+        lengths, names = (row["input_length"], row["output_length"]), (row["class"], row.get("tenant", row["class"]))
+        jobs.append(Job(index, arrival_s, *lengths, hashed, path, final_path, *names))
     return jobs
 
 
@@ -96,10 +105,11 @@ class Reference:
 
         self.scenario, self.size, self.now = scenario, scenario.block_size, 0.0
         self.timing = Timing(deployment.step_times, scenario, deployment.hbm_blocks * self.size)
-        self.policy = POLICIES[scenario.policy](self.timing)
+        self.believed = replace(self.timing, bias=scenario.estimator_bias)
+        self.seen = Counter()  # which of the rarer turns a run took
+        self.policy = POLICIES[scenario.policy](self.believed, self.seen)
         self.stages = deployment.dram_blocks > 0 and not scenario.blocking_restore
         self.jobs, self.hops = make_jobs(rows, scenario), {}
-        self.seen = Counter()  # which of the rarer turns a run took
         self.nodes = [
             Node(
                 Tier(deployment.dram_blocks),
@@ -163,23 +173,32 @@ class Reference:
     # Arrival and restores
 
     def arrive(self, job):
-        job.arrival_s, job.deadline_s = self.now, self.now + self.scenario.slo["default"].ttft_s
+        slo = self.scenario.slo[job.class_name]
+        job.arrival_s, job.deadline_s, job.tpot_target_s = self.now, self.now + slo.ttft_s, slo.tpot_s
         if job.input_tokens > self.timing.hbm_tokens or job.input_tokens >= self.scenario.max_model_len:
             job.phase = "rejected"
             return
-        machine = job.machine = min(self.machines, key=lambda machine: self.route_cost(job, machine))
+        machine = job.machine = self.route(job)
+        hbm_tokens = self.held(machine.hbm, job)
+        sources = self.sources(job, hbm_tokens)
+        hit = max(sources, default=hbm_tokens)
+        if not self.policy.accepts(job, hit, self.transfer_s(sources, hit)):
+            job.phase, job.shed = "rejected", True
+            return
         machine.routed += 1
         machine.jobs.append(job)
         self.take_in(job)
         self.wake(machine)
 
-    def route_cost(self, job, machine):
+    def route(self, job):
         if self.scenario.router == "round-robin":
-            return (machine.index - sum(other.routed for other in self.machines)) % len(self.machines)
+            return self.machines[sum(machine.routed for machine in self.machines) % len(self.machines)]
         if self.scenario.router == "least-loaded":
-            return len(machine.jobs)
-        pending = sum(other.prefill_tokens - other.computed for other in machine.jobs if other.phase != "decoding")
-        return pending - self.held(machine.hbm, job), len(machine.jobs)
+            return min(self.machines, key=lambda machine: len(machine.jobs))
+        hbm_hits = {machine: self.held(machine.hbm, job) for machine in self.machines}
+        if self.scenario.router == "prefix-aware":
+            return Fcfs.route(self.policy, job, hbm_hits)
+        return self.policy.route(job, hbm_hits)
 
     def held(self, tier, job):
         return tier.held(job.path[: (job.prefill_tokens - 1) // self.size]) * self.size
@@ -213,12 +232,12 @@ class Reference:
         sources = self.sources(job, hbm_tokens)
         hit = max(sources, default=hbm_tokens)
         if job.budget_s is None:
-            job.budget_s = job.deadline_s - job.arrival_s - self.timing.guarded(job.prefill_tokens, hit, contexts)
+            job.budget_s = job.deadline_s - job.arrival_s - self.believed.guarded(job.prefill_tokens, hit, contexts)
         choices = {tokens: self.transfer_s(sources, tokens) for tokens in [hbm_tokens, *sources]}
         job.limit = self.policy.restore(job, choices, contexts, self.now)
         job.computed = min(hit, job.limit)
         self.seen["partial restore"] += hbm_tokens < job.computed < hit
-        job.estimate_s = self.timing.guarded(job.prefill_tokens, job.computed, contexts)
+        job.estimate_s = self.believed.guarded(job.prefill_tokens, job.computed, contexts)
         if job.tier is None:
             job.tier = self.policy.tier(job, contexts, self.now)
             job.was_in_tier2 = job.tier == 2
@@ -277,7 +296,7 @@ class Reference:
         self.seen["demotion" if job.tier == 2 else "promotion"] += 1
         job.was_in_tier2 = True
         if job.tier == 1:
-            job.estimate_s = self.timing.guarded(job.prefill_tokens, job.computed, job.machine.contexts)
+            job.estimate_s = self.believed.guarded(job.prefill_tokens, job.computed, job.machine.contexts)
         self.rank(job)
         return True
 
@@ -297,7 +316,7 @@ class Reference:
 
     def release(self, job, path, tokens):
         hbm = job.machine.hbm
-        hbm.pins.subtract(job.hashed)
+        hbm.pins -= Counter(job.hashed)
         del hbm.owned[job]
         hbm.store(job.hashed, 0)
         hbm.store(path, tokens // self.size)
@@ -405,8 +424,8 @@ class Reference:
         return first(line)
 
     def fill_chunk(self, machine, reviewed, may_admit):
-        room = self.scenario.chunk_size - len(machine.decodes)
         job, on_credit = self.next_in_line(machine, reviewed, may_admit), None
+        room = job and self.policy.chunk_size(job, self.now) - len(machine.decodes)
         tier2 = [other for other in machine.jobs if other.tier == 2 and other.phase != "decoding"]
         if job and tier2 and room:
             if machine.credit < room:
@@ -416,7 +435,9 @@ class Reference:
                 job = on_credit = min(present, key=lambda other: other.rank)
         while job and room:
             if not job.admitted:
-                victims = self.victims_to_admit(job) if may_admit else None
+                is_idle = not any(other.admitted for other in machine.jobs)
+                is_exempt = job is on_credit or job.tier == RESUMING or is_idle
+                victims = self.victims_to_admit(job) if may_admit and (is_exempt or self.policy.lets_in(job)) else None
                 may_admit = victims == []
                 if victims is not None:
                     self.seen["evicted to admit"] += len(victims)
@@ -461,6 +482,7 @@ class Reference:
         self.release(job, path, job.context)
         job.machine.decodes.remove(job)
         job.machine.jobs.remove(job)
+        self.policy.note_end(job)
 
 
 def as_row(job):
@@ -481,4 +503,5 @@ def as_row(job):
         "was_in_tier2": job.was_in_tier2,
         "all_preemptions": job.preemptions,
         "rejected": job.phase == "rejected",
+        "shed": job.shed,
     }

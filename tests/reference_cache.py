@@ -37,10 +37,10 @@ class Hbm(Tier):
         self.owned = Counter()  # by request: its other blocks
 
     def free(self):
-        return self.capacity - len(+self.pins) - self.owned.total()
+        return self.capacity - len(self.pins) - self.owned.total()
 
     def trim(self):
-        unpinned = [block for block in self.blocks if not self.pins[block]]
+        unpinned = [block for block in self.blocks if block not in self.pins]
         for block in unpinned[: max(0, len(unpinned) - self.free())]:
             del self.blocks[block]
 

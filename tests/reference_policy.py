@@ -1,6 +1,14 @@
-"""The five policies of the reference simulator, written from their description: by loops, sorts and scans."""
+"""The ten policies of the reference simulator, by loops, sorts and scans.
 
+A policy counts in `seen` each time that one of its own mechanisms makes a difference.
+"""
+
+import bisect
+import math
+from collections import Counter, defaultdict
 from dataclasses import dataclass
+
+LARGEST_CHUNK = 2048
 
 
 @dataclass
@@ -8,12 +16,13 @@ class Timing:
     step_times: object
     scenario: object
     hbm_tokens: int
+    bias: float = 1.0
 
     def step(self, contexts, chunks):
         """`contexts` of the decodes, and the (context, tokens) of each prefill chunk."""
         terms = self.step_times.mixed if chunks else self.step_times.decode_only
         tokens = sum(new for _, new in chunks)
-        return (
+        return self.bias * (
             self.step_times.by_tokens_s[len(contexts) + tokens]
             + terms.base_s
             + terms.decode_sequence_s * len(contexts)
@@ -22,8 +31,8 @@ class Timing:
             + terms.prefill_pair_s * sum(new * (context + new / 2) for context, new in chunks)
         )
 
-    def actual(self, tokens, reused, contexts):
-        chunk = max(1, self.scenario.chunk_size - len(contexts))
+    def actual(self, tokens, reused, contexts, chunk_size=None):
+        chunk = max(1, (chunk_size or self.scenario.chunk_size) - len(contexts))
         return sum(self.step(contexts, [(done, min(chunk, tokens - done))]) for done in range(reused, tokens, chunk))
 
     def guarded(self, tokens, reused, contexts):
@@ -33,10 +42,42 @@ class Timing:
         both = self.actual(tokens, reused, contexts) + self.actual(tokens, reused, full_batch)
         return both / 2 * self.scenario.guardband
 
+    def largest_chunk(self, job, contexts, slack_s):
+        """The largest step of the job's prefill that takes at most nine tenths of the slack."""
+
+        def seconds(size):
+            return self.step(contexts, [(job.computed, size - len(contexts))])
+
+        larger = range(self.scenario.chunk_size + 1, LARGEST_CHUNK + 1)
+        return self.scenario.chunk_size + bisect.bisect_right(larger, 0.9 * slack_s, key=seconds)
+
+
+def tpot_slack_s(machine, now):
+    """How long the next token may take, were it the last, before some decode's mean TPOT misses its target."""
+    due = [job.token_times[0] + len(job.token_times) * job.tpot_target_s for job in machine.decodes]
+    return min(due, default=math.inf) - now
+
 
 class Fcfs:
-    def __init__(self, timing):
-        self.timing = timing
+    def __init__(self, timing, seen):
+        self.timing, self.scenario, self.seen = timing, timing.scenario, seen
+
+    def route(self, job, hbm_hits):
+        """`hbm_hits` has the length of the job's prefix in each machine's HBM, by machine."""
+        return min(hbm_hits, key=lambda machine: (machine.backlog() - hbm_hits[machine], len(machine.jobs)))
+
+    def accepts(self, job, hit, transfer_s):
+        return True
+
+    def lets_in(self, job):
+        return True
+
+    def chunk_size(self, job, now):
+        """`job` is the first prefill in line."""
+        return self.scenario.chunk_size
+
+    def note_end(self, job):
+        pass
 
     def order(self, job):
         return (0, job.admitted_s) if job.admitted else (1, job.arrival_s)
@@ -65,12 +106,9 @@ class Sjf(Fcfs):
         return (0, job.input_tokens)
 
 
-class Cascade(Fcfs):
-    def order(self, job):
-        return (0, job.deadline_s - job.estimate_s)
-
+class EdfDemote(Edf):
     def victim(self, job):
-        return (job.tier, job.deadline_s - job.estimate_s)
+        return (job.tier, job.deadline_s)
 
     def slack(self, estimate, job, reused, contexts, now):
         return job.deadline_s - now - estimate(job.prefill_tokens, reused, contexts)
@@ -79,6 +117,14 @@ class Cascade(Fcfs):
         if job.tier == 1:
             return 2 if self.slack(self.timing.actual, job, job.computed, contexts, now) < 0 else 1
         return 1 if self.slack(self.timing.guarded, job, job.computed, contexts, now) > 0 else 2
+
+
+class Cascade(EdfDemote):
+    def order(self, job):
+        return (0, job.deadline_s - job.estimate_s)
+
+    def victim(self, job):
+        return (job.tier, job.deadline_s - job.estimate_s)
 
     def restore(self, job, transfer_s, contexts, now):
         fitting = [
@@ -109,4 +155,160 @@ class CascadeLiteral(Fcfs):
         return round_trip_s <= job.budget_s - (now - job.arrival_s)
 
 
-POLICIES = {"fcfs": Fcfs, "edf": Edf, "sjf": Sjf, "cascade": Cascade, "cascade-literal": CascadeLiteral}
+class Shed(Fcfs):
+    def accepts(self, job, hit, transfer_s):
+        machine, contexts = job.machine, job.machine.contexts
+        chunk, backlog = max(1, self.scenario.chunk_size - len(contexts)), machine.backlog()
+        # The backlog is many prompts, so attention within it is left out: a context of −n/2 makes no pairs.
+        sizes = [min(chunk, backlog - done) for done in range(0, backlog, chunk)]
+        queue_s = sum(self.timing.step(contexts, [(-size / 2, size)]) for size in sizes)
+        spare_s = job.deadline_s - job.arrival_s - self.timing.actual(job.input_tokens, hit, contexts)
+        reasons = {
+            "shed for the queue": queue_s > spare_s,
+            "shed for the restore": transfer_s > spare_s,
+            "shed for a slot": len(machine.jobs) >= 1.02 * self.scenario.max_batch_size,
+        }
+        applying = [reason for reason, applies in reasons.items() if applies]
+        if len(applying) == 1:
+            self.seen.update(applying)
+        self.seen["overbooked"] += not applying and len(machine.jobs) >= self.scenario.max_batch_size
+        return not applying
+
+
+def note_chunk_size(policy, job, size):
+    """Count a size only where the prefill is long enough to fill it."""
+    if job.prefill_tokens - job.computed > size:
+        names = {policy.scenario.chunk_size: "smallest chunk", LARGEST_CHUNK: "largest chunk"}
+        policy.seen[names.get(size, "chunk sized by slack")] += 1
+    return size
+
+
+class Qoserve(EdfDemote):
+    def order(self, job):
+        left_s = self.timing.actual(job.prefill_tokens, job.computed, job.machine.contexts)
+        return (0, job.deadline_s + 4 * left_s)
+
+    def chunk_size(self, job, now):
+        slack_s = tpot_slack_s(job.machine, now)
+        return note_chunk_size(self, job, self.timing.largest_chunk(job, job.machine.contexts, slack_s))
+
+
+class Vtc(Fcfs):
+    def __init__(self, timing, seen):
+        super().__init__(timing, seen)
+        self.counters = Counter()  # by machine and tenant
+        self.last_served = defaultdict(lambda: 1)  # by machine
+        self.places = {}  # by job: its tenant's counter as it arrived
+
+    def order(self, job):
+        machine, account = job.machine, (job.machine, job.tenant)
+        if job.admitted:
+            self.last_served[machine] = max(self.last_served[machine], self.places[job])
+            self.seen["tenant passed another"] += any(other.index < job.index for other in machine.having("waiting"))
+            return (0, job.admitted_s)
+        if job not in self.places:
+            self.seen["counter lifted"] += 0 < self.counters[account] < self.last_served[machine]
+            self.places[job] = max(self.counters[account], self.last_served[machine])
+            self.counters[account] = self.places[job] + job.input_tokens
+        return (1, self.places[job])
+
+    def victim(self, job):
+        return (0, job.admitted_s)
+
+    def note_end(self, job):
+        self.counters[job.machine, job.tenant] += 2 * len(job.token_times)
+
+
+class CascadePlus(Cascade):
+    def __init__(self, timing, seen):
+        super().__init__(timing, seen)
+        self.ended, self.mean_output = Counter(), Counter()  # by class
+        self.thresholds_s = {}  # by length, in quarters of an octave
+        self.expendable = {}  # each such job's cost
+
+    def route(self, job, hbm_hits):
+        def cost(machine):
+            tier2 = [other for other in machine.jobs if other.tier == 2 and other.phase != "decoding"]
+            tokens = machine.backlog(leaving_out=tier2) + job.input_tokens - hbm_hits[machine]
+            slots = (len(machine.jobs) - len(tier2)) / self.scenario.max_batch_size
+            return tokens + 32_000 * (slots**4 + self.hbm_share(machine, tokens) ** 4)
+
+        chosen = min(hbm_hits, key=cost)
+        self.seen["routed unlike the paper"] += chosen is not super().route(job, hbm_hits)
+        return chosen
+
+    def hbm_share(self, machine, more_tokens):
+        held = (machine.hbm.capacity - machine.hbm.free()) * self.scenario.block_size
+        return (held + more_tokens) / self.timing.hbm_tokens
+
+    def lets_in(self, job):
+        if job.tier != 2:
+            return True
+        has_slots = sum(other.admitted for other in job.machine.jobs) / self.scenario.max_batch_size < 0.6
+        has_hbm = self.hbm_share(job.machine, job.prefill_tokens) < 0.6
+        self.seen["kept out of the last slots"] += has_hbm and not has_slots
+        self.seen["kept out of the last HBM"] += has_slots and not has_hbm
+        return has_slots and has_hbm
+
+    def chunk_size(self, job, now):
+        slacks_s = tpot_slack_s(job.machine, now), job.tpot_target_s
+        free, capped = (self.timing.largest_chunk(job, job.machine.contexts, slack_s) for slack_s in slacks_s)
+        self.seen["chunk capped at one TPOT"] += capped < min(free, job.prefill_tokens - job.computed)
+        return note_chunk_size(self, job, min(free, capped))
+
+    def tier(self, job, contexts, now):
+        if job.tier is None:
+            self.mark_if_costly(job)
+        if job.tier == 2:
+            return super().tier(job, contexts, now)
+        chunk_size = self.timing.largest_chunk(job, contexts, job.tpot_target_s)
+        if now + self.timing.actual(job.prefill_tokens, job.computed, contexts, chunk_size) > job.deadline_s:
+            return 2
+        self.seen["kept in by large chunks"] += self.slack(self.timing.actual, job, job.computed, contexts, now) < 0
+        return 1
+
+    def mark_if_costly(self, job):
+        """Each length's threshold starts high, and drifts to where 13% of costs exceed it."""
+        length = math.floor(4 * math.log2(job.input_tokens))
+        cost_s = self.cost_s(job, math.floor(2 ** ((length + 0.5) / 4)))
+        threshold_s = self.thresholds_s.get(length, 2 * cost_s)
+        if cost_s > threshold_s:
+            self.expendable[job] = cost_s
+        self.thresholds_s[length] = threshold_s * math.exp(0.05 * ((job in self.expendable) - 0.13))
+
+    def cost_s(self, job, tokens):
+        """The GPU time of a prompt of this length that is cached as the job's is, and of its class's mean output."""
+        outputs = self.mean_output[job.class_name]
+        prefill_s = tokens * self.timing.step([], [(-LARGEST_CHUNK / 2, LARGEST_CHUNK)]) / LARGEST_CHUNK
+        context = tokens + math.floor(outputs)
+        batch = max(1, min(self.scenario.max_batch_size, self.timing.hbm_tokens // context))
+        decode_s = outputs * self.timing.step([context] * batch, []) / batch
+        tie_break = 1 + 0.05 * (job.index * 0.6180339887 % 1)
+        return (prefill_s * (1 - job.computed / job.input_tokens) + decode_s) * tie_break
+
+    def order(self, job):
+        if job in self.expendable and not job.admitted:
+            return (1, self.expendable[job])
+        if job.admitted:
+            passed = [other for other in job.machine.having("waiting") if other.tier == 1 and other.index < job.index]
+            self.seen["expendable passed"] += any(other in self.expendable for other in passed)
+        return (0, job.deadline_s - job.estimate_s / 2)
+
+    def note_end(self, job):
+        name = job.class_name
+        self.ended[name] += 1
+        self.mean_output[name] += (len(job.token_times) - self.mean_output[name]) / min(self.ended[name], 500)
+
+
+POLICIES = {
+    "fcfs": Fcfs,
+    "edf": Edf,
+    "sjf": Sjf,
+    "cascade": Cascade,
+    "cascade-literal": CascadeLiteral,
+    "edf-demote": EdfDemote,
+    "shed": Shed,
+    "qoserve": Qoserve,
+    "vtc": Vtc,
+    "cascade-plus": CascadePlus,
+}

@@ -115,6 +115,13 @@ def register_policy(name: str, policy: Policy) -> None:
         catalog.policy_names.append(name)
 
 
+def forget_own_policies() -> None:
+    """Undo every `register_policy`, so that only the built-in policies are left."""
+    for name in _registered.keys() - _BUILT_IN.keys():
+        del _registered[name], _compiled[name], _snapshots[name]
+    catalog.policy_names[:] = _BUILT_IN
+
+
 def snapshot_of(name: str) -> Snapshot | None:
     """None for a built-in policy."""
     return _snapshots.get(name)

@@ -7,6 +7,7 @@ import pytest
 import cascade
 from cascade.backends.native.loop import advance
 from cascade.scheduler.budget import actual_slack_s
+from cascade.scheduler.policies import forget_own_policies
 
 ROWS = (0, 3000, 2), (0, 1000, 2), (0, 2000, 2)
 
@@ -128,3 +129,12 @@ def test_a_failure_points_to_the_function_even_among_other_own_hooks(play, hooks
     harmless = {"tier": lambda request, instance, state: 1}
     with pytest.raises(cascade.CascadeError, match=f"(?s){message}"):
         play(*ROWS, policy=with_hooks("faulty", **harmless, **hooks))
+
+
+def test_forgetting_own_policies_leaves_the_built_in_ones(play):
+    with_hooks("passing")
+    forget_own_policies()
+    for attempt in (lambda: cascade.get_policy("passing"), lambda: cascade.Scenario(policy="passing")):
+        with pytest.raises(cascade.CascadeError, match="passing"):
+            attempt()
+    assert play(*ROWS, policy="cascade-plus").summary["completed"] == 3
