@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import altair as alt
@@ -55,7 +57,10 @@ def test_the_emptiest_runs_still_save_show_and_draw(play, tmp_path, row):
     assert summary["tpot_mean_s"] is None
     assert summary["violation_rate_by_length"][1:] == [None] * 5
     assert "nan" not in repr(comparison)
-    assert cascade.charts.ttft_distribution(comparison).to_dict()["layer"]
+    drawn = [
+        row for rows in cascade.charts.ttft_distribution(comparison).to_dict()["datasets"].values() for row in rows
+    ]
+    assert {one["policy"] for one in drawn if "policy" in one} == (set(comparison) if summary["completed"] else set())
 
 
 def test_a_result_opens_whole_without_its_trace_or_its_policy(play, tmp_path, monkeypatch):
@@ -124,3 +129,30 @@ def test_an_offline_chart_is_a_picture_whose_text_changes_with_its_data():
         cascade.charts.enable_offline()
         assert shown(1.0)["image/png"].startswith("iVBOR")
         assert shown(1.0)["text/plain"] == shown(1.00001)["text/plain"] != shown(1.01)["text/plain"]
+
+
+def test_the_charts_of_a_comparison_hold_its_figures(play):
+    """Two requests that each have a quarter of their target to spare, and a longer one that cannot meet it."""
+    rows = (0, 1000, 2), (10, 1000, 2), (20, 9000, 2)
+    alone_s = play(*rows).requests["ttft_s"]
+    comparison = cascade.compare(play(*rows, slo={"default": {"ttft_s": alone_s[0] / 0.75}}).scenario, "fcfs")
+    bars = cascade.charts.violations_by_length(comparison).data
+    assert bars.rows() == [("fcfs", "p0-p50", 0), ("fcfs", "p99+", 1)]
+    ratios = cascade.charts.ttft_distribution(comparison).layer[0].data["ratio"]
+    assert (ratios[0], ratios.median(), ratios[-1]) == pytest.approx((0.75, 0.75, 0.75 * alone_s[2] / alone_s[0]))
+
+
+def test_a_run_and_its_table_load_no_chart_library_and_no_batch_machinery(table_trace):
+    probe = (
+        "import atexit, sys; from cascade.cli.app import main;"
+        "atexit.register(lambda: print(*sys.modules, file=sys.stderr)); main()"
+    )
+    command = [sys.executable, "-c", probe, "run", "--trace", table_trace((0, 100, 2)), "--policy", "fcfs"]
+    process = subprocess.run(command, capture_output=True, text=True, check=True)
+    loaded = set(process.stderr.split())
+    assert "Goodput" in process.stdout
+    assert not loaded & {"altair", "vl_convert", "PIL", "dask", "distributed"}
+    assert {name for name in loaded if name.startswith("cascade.runs.")} == {
+        "cascade.runs.execution",
+        "cascade.runs.simulation",
+    }

@@ -24,7 +24,8 @@ def explain(result: RunRecord, request: int, against: str | None, report: Progre
         index = -1
     if not 0 <= index < len(result.requests):
         raise CascadeError(
-            f"A request is a row number of result.requests, 0 to {len(result.requests) - 1:,}, not {request!r:.40}."
+            "The request must be a row number of result.requests, "
+            f"from 0 to {len(result.requests) - 1:,}, not {request!r:.40}."
         )
     other = _under(against, result, index, report, None) if against not in (None, result.scenario.policy) else None
     return _under(None, result, index, report, other)

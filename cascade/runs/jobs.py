@@ -181,7 +181,10 @@ def run_on_dask(jobs: Sequence[Job], scheduler: Any) -> Generator[tuple[Job, Out
 def _submit(client: Any, job: Job, traces: dict[object, Any]) -> Any:
     snapshot = snapshot_of(job.scenario.policy)
     if snapshot and not snapshot.pickled:
-        raise CascadeError(f"The policy {job.scenario.policy} reads a value that cannot be sent to a worker.")
+        raise CascadeError(
+            f"The policy {job.scenario.policy} reads a value that cannot be pickled, so it cannot be sent to a worker. "
+            "Let its hooks read only numbers and arrays, or run without a scheduler."
+        )
     if job.trace_checksum is not None and job.source not in traces:
         # As a task, not scattered: the scheduler can then make it again if its worker dies.
         traces[job.source] = client.submit(_hold, job.load_trace(), pure=False)

@@ -26,7 +26,8 @@ def export(result: RunRecord, path: storage.PathLike, start_s: float, end_s: flo
     last_s = float(result.requests["end_s"].to_numpy().max())
     if not (0 <= start_s < end_s <= math.inf and start_s < last_s):
         raise CascadeError(
-            f"The window {start_s:g} to {end_s:g} s holds nothing of this run, which lasts {last_s:,.1f} s."
+            f"The window {start_s:g} to {end_s:g} s holds nothing of this run, which lasts {last_s:,.1f} s. "
+            "Choose a start within the run, and a later end."
         )
     log = EventLog(from_s=start_s, until_s=end_s)
     requests, events = play_again(result, log, report).requests, log.table

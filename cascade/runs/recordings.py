@@ -66,11 +66,14 @@ def _vllm_bench(path: Path, run: dict[str, Any]) -> Recording:
         if not isinstance(run.get(name), list):
             raise CascadeError(f"{path} has no list of {name}. Run `vllm bench serve` with --save-detailed.")
         if len(run[name]) != len(run["input_lens"]):
-            raise CascadeError(f"{path} has {len(run[name]):,} {name} for {len(run['input_lens']):,} input_lens.")
+            raise CascadeError(
+                f"{path} has {len(run[name]):,} {name} for {len(run['input_lens']):,} input_lens, "
+                "but needs one for each request. Save the benchmark again."
+            )
     errors = run.get("errors") or [""] * len(run["ttfts"])
     rows = [_bench_request(run, at, path) for at, error in enumerate(errors) if not error and run["output_lens"][at]]
     if not rows:
-        raise CascadeError(f"No request in {path} succeeded.")
+        raise CascadeError(f"No request in {path} succeeded, so there is nothing to compare. Check its errors.")
     table = pl.DataFrame(rows, schema_overrides={"measured_tpot_s": pl.Float64}).sort("arrival_s", maintain_order=True)
 
     fields, notes = {}, _left_out(len(errors) - len(rows))
@@ -85,7 +88,10 @@ def _vllm_bench(path: Path, run: dict[str, Any]) -> Recording:
         shape = min(shape, 1e6) or 1.0
         gaps_s = np.random.default_rng(0).gamma(shape, 1 / (shape * max(rate, 1e-6)), len(table))
         table = table.with_columns(arrival_s=pl.Series(gaps_s.cumsum()))
-        notes.append(f"The file has no start_times, so arrivals are drawn at {rate:g} a second: trust the means alone.")
+        notes.append(
+            f"The file has no start_times, so arrivals are drawn at {rate:g} a second. "
+            "Compare the means, and not single requests."
+        )
     notes.append("The file has no prompts, so no request is taken to share a prefix.")
     trace = load_trace(table.select("arrival_s", "input_tokens", "output_tokens"))
     return Recording(trace, table.select("measured_ttft_s", "measured_tpot_s"), fields, notes)
@@ -98,7 +104,7 @@ def _bench_request(run: dict[str, Any], at: int, path: Path) -> dict[str, float 
     inputs, outputs = (number(run[name][at], name) for name in ("input_lens", "output_lens"))
     gaps = run["itls"][at]
     if not isinstance(gaps, list) or inputs < 1 or outputs < 1:
-        raise CascadeError(f"{path}, request {at + 1}: needs lengths from 1, and a list of itls.")
+        raise CascadeError(f"{path}, request {at + 1}: its lengths must be at least 1, and its itls must be a list.")
     return {
         "arrival_s": number(run["start_times"][at], "start_times") if run.get("start_times") else 0.0,
         "input_tokens": inputs,
@@ -115,7 +121,7 @@ def _number(value: Any, name: str, path: Path, place: str, *, may_be_infinite: b
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not number >= 0 or (number == math.inf and not may_be_infinite):
-        raise CascadeError(f"{path}, {place}: {name} must be a number from 0, not {value!r:.40}.")
+        raise CascadeError(f"{path}, {place}: {name} must be a number, zero or more, not {value!r:.40}.")
     return number
 
 

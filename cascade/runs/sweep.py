@@ -155,7 +155,7 @@ def _values(name: str, axis: Iterable[Any]) -> list[Any]:
         raise CascadeError(f"The axis {name} must be a list of values, as in {name}=[{axis!r}].")
     values = [value.item() if isinstance(value, np.generic) else value for value in axis]
     if not values:
-        raise CascadeError(f"The axis {name} has no values.")
+        raise CascadeError(f"The axis {name} has no values. Give it at least one, or leave it out.")
     return values
 
 

@@ -96,10 +96,13 @@ class Validation:
 
 
 def validate(*sources: storage.PathLike, progress: bool = True, **fields: Any) -> Validation:
-    """Simulate what was measured on real GPUs. `fields` are a Scenario's, and say what the files do not.
+    """Simulate what was measured on real GPUs, and report how far the simulation is from the measurements.
 
-    A source is a table of closed-loop benchmarks, a file of requests with their times, or a folder of those. With
-    none: the shipped benchmarks, and the runs in `$CASCADE_REFERENCE_DATA/measured` if that is set.
+    Args:
+        *sources: Tables of closed-loop benchmarks, files of requests with their measured times, or folders of those.
+            The default is the benchmarks that come with Cascade, and any runs in `$CASCADE_REFERENCE_DATA/measured`.
+        progress: Whether to show progress bars on standard error.
+        **fields: Fields of a `Scenario`, such as `hardware` and `model`, for whatever the files do not record.
     """
     for name in fields.keys() & _SET_BY_THE_FILES:
         raise CascadeError(f"The measurements determine {name}, so it cannot be set. Leave it out.")

@@ -1,15 +1,15 @@
 """Fair capacity, and the fewest instances."""
 
 import json
-import subprocess
-import sys
 
 import pytest
+from typer.testing import CliRunner
 
 import cascade
 from cascade import CascadeError
+from cascade.cli.app import app
 
-SMALL = cascade.Scenario(trace="mixed", duration_s=120, instances=2, model="llama3-70b")
+SMALL = cascade.Scenario(trace="mixed", duration_s=60, instances=2, model="llama3-70b")
 
 
 def passes(scenario, overall=0.9, by_length=0.8):
@@ -62,6 +62,9 @@ def test_each_seeds_answer_passes_and_a_little_more_does_not():
         > row["fair_capacity_load"]
     )
     assert "synthetic trace" in repr(plan)
+    drawn = cascade.charts.attainment(plan).to_dict()
+    assert plan.runs.to_dicts() in drawn["datasets"].values()
+    assert "synthetic trace" in drawn["title"]["subtitle"]
 
 
 @pytest.mark.parametrize("find", ["load", "instances"])
@@ -105,17 +108,8 @@ def test_bad_arguments(arguments, message):
 
 def test_the_command(steady, tmp_path):
     steady[0].save(tmp_path / "scenario.yaml")
-    command = [
-        sys.executable,
-        "-m",
-        "cascade",
-        "capacity",
-        tmp_path / "scenario.yaml",
-        "--policy",
-        "fcfs",
-        "--policy",
-        "edf",
-    ]
-    printed = json.loads(subprocess.run([*command, "--json"], capture_output=True, check=True).stdout)
-    assert printed == cascade.capacity(steady[0], ["fcfs", "edf"]).table.to_dicts()
-    assert "Fair capacity, load" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    command = ["capacity", str(tmp_path / "scenario.yaml"), "--policy", "fcfs", "--policy", "edf"]
+    table = cascade.capacity(steady[0], ["fcfs", "edf"]).table
+    assert json.loads(CliRunner().invoke(app, [*command, "--json"]).stdout) == table.to_dicts()
+    loads = " ".join(f"{load:.3g}" for load in table["fair_capacity_load"])
+    assert f"Fair capacity, load {loads}" in " ".join(CliRunner().invoke(app, command).stdout.split())

@@ -1,6 +1,7 @@
-"""Sweeps on a real scheduler and two worker processes, none of which can see the user's files."""
+"""Sweeps on a real scheduler and worker processes, none of which can see the user's files."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -19,40 +21,41 @@ import cascade
 from cascade import locations
 from cascade.runs import jobs
 
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("empty_cache")]
+
 
 class Cluster(NamedTuple):
     client: Client
-    workers: dict[str, subprocess.Popen]  # by name
+    add_worker: Callable[[], subprocess.Popen]
 
 
-@pytest.fixture
-def cluster(tmp_path, empty_cache):
-    elsewhere = tmp_path / "elsewhere"
-    elsewhere.mkdir()
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    elsewhere = tmp_path_factory.mktemp("elsewhere")
     contact = elsewhere / "scheduler.json"
     local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0", "--scheduler-file", contact]
+    environment = {**os.environ, "PYTHONPATH": str(locations.PACKAGE.parent)}  # so not the tests' own modules
     with contextlib.ExitStack() as stack:
 
         def start(*arguments):
             command = [sys.executable, "-m", "dask", *arguments, *local]
-            process = stack.enter_context(
-                subprocess.Popen(command, cwd=elsewhere, env={**os.environ, "PYTHONPATH": ""})
-            )
+            process = stack.enter_context(subprocess.Popen(command, cwd=elsewhere, env=environment))
             stack.callback(process.kill)
             return process
 
+        add_worker = functools.partial(start, "worker", "--no-nanny", "--nthreads", "1")
         start("scheduler", "--port", "0")
-        workers = {name: start("worker", "--no-nanny", "--nthreads", "1", "--name", name) for name in ("one", "two")}
+        add_worker()
         client = stack.enter_context(Client(scheduler_file=str(contact), timeout=120, set_as_default=False))
-        client.wait_for_workers(2, timeout=120)
-        yield Cluster(client, workers)
+        client.wait_for_workers(1, timeout=120)
+        yield Cluster(client, add_worker)
 
 
 @pytest.fixture
 def own_files(tmp_path, table_trace, monkeypatch):
     """By relative paths, which mean nothing where the workers run."""
     monkeypatch.chdir(tmp_path)
-    table_trace(*((index / 20, 500 + 997 * index % 9000, 1 + index % 300) for index in range(20_000)))
+    table_trace(*((index / 20, 500 + 997 * index % 9000, 1 + index % 300) for index in range(8000)))
     shutil.copy(locations.DATA / "hardware" / "gb200.json", "profile.json")
     shape = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
     (tmp_path / "config.json").write_text(json.dumps({**shape, "num_hidden_layers": 80, "vocab_size": 128256}))
@@ -64,7 +67,7 @@ def assert_same_results(remote, local):
     assert_frame_equal(remote.drop("engine_cpu_s"), local.drop("engine_cpu_s"), check_exact=True)
 
 
-def test_results_equal_the_local_ones(cluster, own_files, empty_cache):
+def test_results_equal_the_local_ones(cluster, own_files):
     sign = -1
     policy = cascade.get_policy("cascade").replace(
         order=lambda request, instance, state: (0, sign * request.input_tokens)
@@ -79,11 +82,13 @@ def test_results_equal_the_local_ones(cluster, own_files, empty_cache):
 
 def test_a_worker_killed_midway_loses_nothing(cluster, own_files, empty_cache):
     axes = {"load": [1 + step / 10 for step in range(20)], "policy": ["fcfs", "cascade"]}
+    doomed = cluster.add_worker()
+    cluster.client.wait_for_workers(2, timeout=120)
     with ThreadPoolExecutor(1) as background:
         sweeping = background.submit(cascade.sweep, own_files, axes, scheduler=cluster.client)
         while len(list(empty_cache.glob("*.run"))) < 4 and not sweeping.done():
             time.sleep(0.01)
-        cluster.workers["one"].kill()
+        doomed.kill()
         assert len(list(empty_cache.glob("*.run"))) < 36, "the sweep was all but over"
         remote = sweeping.result(timeout=300)
     assert cluster.client.status == "running"
@@ -102,7 +107,7 @@ def test_failures_are_reported_run_by_run(cluster, own_files, monkeypatch):
         cascade.sweep(own_files, load=[2], scheduler=cluster.client)
 
 
-def test_an_address_where_nobody_answers(empty_cache, monkeypatch):
+def test_an_address_where_nobody_answers(monkeypatch):
     monkeypatch.setattr(jobs, "_CONNECT_TIMEOUT_S", 0.5)
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))

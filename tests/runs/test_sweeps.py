@@ -2,19 +2,23 @@
 
 import json
 import shutil
-import signal
 import subprocess
 import sys
 import time
 
+import grimp
 import numba
 import numpy as np
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
+from typer.testing import CliRunner
 
 import cascade
 from cascade import locations
+from cascade.cache import RunCache
+from cascade.cli.app import app
+from cascade.runs import keys
 from cascade.runs.keys import Keys, code_version
 from cascade.scheduler.policies import snapshot_of
 
@@ -63,16 +67,25 @@ def test_the_key_follows_the_content_of_a_profile(tmp_path):
 
 
 def test_the_code_version_follows_what_can_change_a_run(tmp_path):
-    def version_after_editing(name):
-        package = shutil.copytree(
-            locations.PACKAGE, tmp_path / name.replace("/", "-"), ignore=shutil.ignore_patterns("__pycache__")
-        )
-        with (package / name).open("a") as source:
-            source.write("# edited\n")
-        return code_version(package)
+    package = shutil.copytree(locations.PACKAGE, tmp_path / "cascade", ignore=shutil.ignore_patterns("__pycache__"))
 
-    assert version_after_editing("backends/metrics.py") != code_version()
-    assert version_after_editing("charts/rendering.py") == code_version()
+    def changes_the_version(name):
+        before = code_version.__wrapped__(package)
+        (package / name).write_bytes((package / name).read_bytes() + b"# edited\n")
+        return code_version.__wrapped__(package) != before
+
+    assert code_version(package) == code_version()
+    simulating = ["backends/metrics.py", "estimator.py", "result.py", "runs/execution.py", "runs/jobs.py"]
+    others = ["charts/rendering.py", "cli/app.py", "runs/capacity.py", "runs/explanation.py"]
+    assert list(filter(changes_the_version, simulating + others)) == simulating
+
+
+def test_a_job_imports_no_file_that_the_code_version_leaves_out():
+    graph = grimp.build_graph("cascade", cache_dir=None)
+    needed = {module.removeprefix("cascade.") for module in graph.find_upstream_modules("cascade.runs.jobs")}
+    left_out = {name.removesuffix(".py").replace("/", ".") for name in keys._BYSTANDERS}
+    assert "runs.execution" in needed
+    assert not left_out & (needed | {module.partition(".")[0] for module in needed})
 
 
 def test_an_own_policy_is_keyed_by_its_code_and_the_values_that_it_reads():
@@ -158,7 +171,7 @@ def test_the_limit_drops_the_least_recently_used(empty_cache, monkeypatch):
 
 def test_the_command_sizes_and_clears_the_cache(empty_cache):
     def cache(action):
-        return subprocess.check_output([sys.executable, "-m", "cascade", "cache", action], text=True)
+        return CliRunner().invoke(app, ["cache", action], catch_exceptions=False).stdout
 
     cascade.sweep(BASE, load=[1, 2, 3])
     assert cache("info").startswith("3 runs take")
@@ -166,34 +179,33 @@ def test_the_command_sizes_and_clears_the_cache(empty_cache):
     assert not list(empty_cache.iterdir())
 
 
-def sweep_in_a_process(**fields):
-    script = (
-        f"import cascade; base = cascade.Scenario(**{fields});"
-        "print(cascade.sweep(base, load=range(1, 13), workers=1).select('violation_rate', 'engine_cpu_s').write_json())"
-    )
-    return subprocess.Popen(
-        [sys.executable, "-c", script],
-        stdout=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
-
-
 def test_two_processes_share_the_cache(empty_cache):
-    fields = {"trace": "reasoning", "duration_s": 600, "instances": 1}
-    processes = [sweep_in_a_process(**fields) for _ in range(2)]
-    tables = [pl.DataFrame(json.loads(process.communicate()[0])) for process in processes]
-    ours = cascade.sweep(cascade.Scenario(**fields), load=range(1, 13))
-    assert all(table["violation_rate"].equals(ours["violation_rate"]) for table in tables)
-    assert all(map(any, zip(*(was_cached(table, ours) for table in tables), strict=True)))
+    script = (
+        f"from cascade import Scenario, sweep; table = sweep({BASE!r}, load=range(1, 13), workers=1);"
+        "print(table.select('violation_rate', 'engine_cpu_s').write_json())"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as process:
+        while not list(empty_cache.glob("*.run")) and process.poll() is None:
+            time.sleep(0.002)
+        ours = cascade.sweep(BASE, load=range(1, 13))
+        theirs = pl.DataFrame(json.loads(process.communicate()[0]))
+    assert theirs["violation_rate"].equals(ours["violation_rate"])
+    assert was_cached(theirs, ours)[0]
     assert len(list(empty_cache.iterdir())) == 12
 
 
-def test_an_interrupted_sweep_resumes(empty_cache):
-    with sweep_in_a_process(trace="chatbot") as process:
-        while not list(empty_cache.glob("*.run")) and process.poll() is None:
-            time.sleep(0.01)
-        process.send_signal(signal.SIGINT)
-    kept = {path: path.read_bytes() for path in empty_cache.glob("*.run")}
-    assert 0 < len(kept) < 12
-    assert cascade.sweep(cascade.Scenario(trace="chatbot"), load=range(1, 13))["error"].null_count() == 12
-    assert all(path.read_bytes() == content for path, content in kept.items())
+def test_an_interrupted_sweep_resumes(empty_cache, monkeypatch):
+    put = RunCache.put
+
+    def interrupt_after_the_third(*arguments):
+        put(*arguments)
+        if len(list(empty_cache.iterdir())) == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(RunCache, "put", interrupt_after_the_third)
+    with pytest.raises(KeyboardInterrupt):
+        cascade.sweep(BASE, load=range(1, 7), workers=1)
+    kept = {path: path.read_bytes() for path in empty_cache.iterdir()}
+    assert len(kept) == 3
+    assert cascade.sweep(BASE, load=range(1, 7))["error"].null_count() == 6
+    assert {path: path.read_bytes() for path in kept} == kept  # run again, they would have other CPU times

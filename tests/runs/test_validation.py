@@ -28,8 +28,8 @@ def test_the_closed_loop_points_are_within_their_targets():
 def test_a_run_of_real_requests_is_within_its_targets(reference_data, name):
     (run,) = cascade.validate(reference_data / "measured" / name).summary
     assert run["rows"] == 300
-    assert max(abs(run["ttft_mean_error"]), abs(run["ttft_p99_error"])) <= 0.08
-    assert abs(run["tpot_mean_error"]) <= 0.04
+    assert max(abs(run["ttft_mean_error"]), abs(run["ttft_p99_error"])) <= 0.03  # the target is 8%
+    assert abs(run["tpot_mean_error"]) <= 0.02  # the target is 4%
 
 
 @pytest.fixture
