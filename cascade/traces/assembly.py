@@ -233,7 +233,7 @@ def _stated_arrivals_s(rows: Rows, reading: Reading, notes: list[str]) -> Floats
     if note and column.usual_unit and not is_settled:
         notes.append(note)
     with np.errstate(over="ignore", invalid="ignore"):  # _check_duration speaks of that
-        seconds = times.to_numpy() - least
+        seconds: Floats = times.to_numpy() - least
         seconds /= PER_SECOND[unit]
         # To the digits that the file can have meant, so that every way to write a time gives the same float.
         return np.round(seconds, 6 if abs(least) / PER_SECOND[unit] > EPOCH_RANGE_S[0] else 9, out=seconds)
