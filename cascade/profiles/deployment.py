@@ -39,6 +39,8 @@ class LinkSpeed(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Deployment:
+    """All that the engine needs to know of the model and the hardware."""
+
     weights: str
     step_times: StepTimes
     kv_bytes_per_token: float
@@ -55,6 +57,7 @@ class Deployment:
 
 
 def deploy(scenario: Scenario) -> Deployment:
+    """Put the scenario's model on its hardware, or say why it cannot run there."""
     profile = load_profile(scenario.hardware)
     if isinstance(profile, ServerProfile):
         return _as_served(scenario, profile)
@@ -66,6 +69,7 @@ def deploy(scenario: Scenario) -> Deployment:
 
 
 def load_profile(name_or_path: str) -> Profile:
+    """A shipped profile by its name, or a file with a profile of any kind."""
     if name_or_path in catalog.hardware_names():
         return _shipped(name_or_path)
     if not catalog.is_path(name_or_path):
@@ -98,7 +102,7 @@ def _as_served(scenario: Scenario, profile: ServerProfile) -> Deployment:
     nvme_gb = scenario.nvme_gb if scenario.nvme_gb is not None else _ASSUMED_DISK_GB if nvme else 0
     if (dram_gb and not dram) or (nvme_gb and not (nvme or (dram and scenario.nvme_gb_per_s))):
         raise CascadeError(
-            f"{scenario.hardware} has no restore times for that tier. "
+            f"{scenario.hardware} has no restore times for the DRAM or NVMe tier that the scenario asks for. "
             "Calibrate with --lmcache-url against a server that has it."
         )
 

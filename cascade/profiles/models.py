@@ -56,6 +56,8 @@ class ModelShape:
 
 @dataclass(frozen=True)
 class Shard:
+    """One GPU's part of a model under tensor parallelism."""
+
     model: ModelShape
     gpus: int
     weights: str

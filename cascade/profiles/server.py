@@ -64,6 +64,12 @@ class Probe(Stored):
 
 
 class ServerProfile(Stored):
+    """One model on one running vLLM server, as `cascade live calibrate` measured it.
+
+    It holds the engine's settings, the fitted step times, the speeds of the KV tiers, and the measurements behind them.
+    Save it, and give the file as a scenario's `hardware` to simulate that server.
+    """
+
     format_version: int = FORMAT_VERSION
     kind: Literal["server"] = "server"
     model: str
@@ -100,4 +106,5 @@ class ServerProfile(Stored):
     __str__ = __repr__
 
     def save(self, path: storage.PathLike) -> None:
+        """Write the profile as a JSON file."""
         storage.write_json(path, self.model_dump(mode="json"))

@@ -1,1 +1,1 @@
-"""Workloads: readers for recorded traces, and synthetic stand-ins for the paper's."""
+"""Workloads: readers for recorded traces, and synthetic traces in place of the paper's."""

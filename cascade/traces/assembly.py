@@ -268,7 +268,7 @@ def _prefixes(rows: Rows, table: pl.DataFrame, reading: Reading, notes: list[str
     if "prefix_id" in table and "prefix_tokens" in table:
         size, tokens = reading.block_size or 1, table["prefix_tokens"].fill_null(0)
         if len(longer := table.filter(tokens > table["input"])):
-            raise TraceError("the prefix is longer than the whole input.", longer["line"][0])
+            raise TraceError("the prefix is longer than the whole input, which must include it.", longer["line"][0])
         names = _integers(table["prefix_id"].rank("dense").fill_null(0))
         return fold_named_prefixes(names, np.where(names > 0, _integers(tokens) // size * size, 0)), size
     if not any(rows.block_ids):

@@ -94,7 +94,9 @@ def _from_text(cells: Cells, delimiter: str | None, notes: list[str], whole: boo
         if is_ambiguous.any() and delimiter == ";" and has_commas and not whole:  # why such tables have semicolons
             notes.append(f"took ',' in {cells.name} for a decimal comma")
             return readings["."]
-        cells.refuse(is_ambiguous, lambda value: f"is {value}, which is ambiguous. Write it without separators.")
+        cells.refuse(
+            is_ambiguous, lambda value: f"is {value}, which is ambiguous. Write it without thousands separators."
+        )
     if group == "." and delimiter != ";" and not has_commas:  # more likely fractions than thousands
         return readings[","]
     if texts.str.contains(group, literal=True).any():

@@ -40,7 +40,7 @@ def settle_blocks(rows: Hashed, stated: int | None, may_cover_output: bool, note
                 if fits.all():
                     notes += [] if stated else [f"inferred a block size of {size} tokens"]
                     if unhashed := np.count_nonzero(np.delete(rows.input_tokens, hashed) >= size):
-                        notes.append(f"found no block ids for {unhashed:,} requests, which so share no prefix")
+                        notes.append(f"found no block ids for {unhashed:,} requests, so they share no prefix")
                     return Blocks(size, cover_output)
                 if fits.sum() > nearest_fits.sum():
                     nearest, nearest_fits = size, fits
@@ -48,7 +48,7 @@ def settle_blocks(rows: Hashed, stated: int | None, may_cover_output: bool, note
     expected = f"blocks of {stated or nearest} tokens" if stated or nearest else "any power-of-two block size"
     raise TraceError(
         f"{counts[odd]} hash_ids for {inputs[odd]} input tokens do not fit {expected}. "
-        "Mend the line, or give the file's block size as trace_block_size.",
+        "Correct the line, or give the file's block size as trace_block_size.",
         int(rows.lines[hashed[odd]]),
     )
 

@@ -29,15 +29,19 @@ def load_trace(
     columns: Mapping[str, str | None] | None = None,
     paper_traces: PaperTraces = catalog.STAND_INS,
 ) -> Trace:
-    """Read a file, whose format its content gives away, or a pandas or polars DataFrame; or get a trace by name.
+    """Load a trace from a file, from a DataFrame or by its name. The content gives the format.
 
-    A mapping from class names to any of those, or to loaded traces, gives them side by side.
+    - `source`: a path, a pandas or polars DataFrame, or the name of a built-in or fetched trace. A mapping from class
+      names to any of those, or to loaded traces, plays them side by side, one class each.
+    - `block_size`: how many tokens one of the file's block hashes covers, where that cannot be inferred.
+    - `seed`: the random seed for synthetic traces, and for mixtures that are sampled from files.
+    - `time_unit`: the unit of the arrivals, "s", "ms", "us" or "ns", where the file does not tell.
+    - `columns`: the columns whose names are not recognised, by role, as in `{"arrival_ms": "sent", "input": "n_in"}`.
+      None leaves a role out.
+    - `paper_traces`: what the paper's ten traces are made of: "stand-ins" for synthetic traces, "bailian" for the
+      fetched Qwen-Bailian files, or a mapping with a file for each class.
 
-    - `block_size`: the tokens to one of the file's hashes, where that cannot be inferred.
-    - `time_unit`: "s", "ms", "us" or "ns", where the arrivals do not tell.
-    - `columns`: names that are not recognised, as in `{"arrival_ms": "sent", "input": "n_in"}`. None leaves one out.
-    - `paper_traces`: what the paper's ten traces are made of: "stand-ins", "bailian", or a file for each class.
-    - `seed`: for stand-ins, and for mixtures that are sampled from files.
+    A faulty file raises `CascadeError`, which names the file, the line and the cause.
     """
     if seed < 0:
         raise CascadeError(f"The seed must be at least 0, not {seed}.")
@@ -64,7 +68,7 @@ def load_trace(
 def checksum_of(
     source: str | Mapping[str, str], paper_traces: PaperTraces, of_file: Callable[[str], str] = cache.checksum_at
 ) -> str | None:
-    """That of the trace that would be loaded, from its files alone. None for a stand-in: it has none."""
+    """The checksum of the trace that would be loaded, from its files alone. None for a synthetic trace."""
     checksums = [
         leaf.sha256 if isinstance(leaf, public.PublicFile) else None if _is_paper_trace(leaf) else of_file(leaf)
         for leaf in _leaves(source, paper_traces)
@@ -79,7 +83,7 @@ def is_synthetic(source: str | Mapping[str, str], paper_traces: PaperTraces) -> 
 
 
 def _leaves(source: Any, paper_traces: PaperTraces) -> list[Any]:
-    """The files and stand-ins that the trace is made of."""
+    """The files and synthetic traces that the trace is made of."""
     if (parts := _parts(source, paper_traces)) is None:
         return [source]
     inner = catalog.STAND_INS if _is_paper_trace(source) else paper_traces
@@ -106,7 +110,7 @@ def _load(source: Any, reading: Reading, paper_traces: PaperTraces, seed: int) -
 
 
 def _parts(source: Any, paper_traces: PaperTraces) -> Mapping[str, Any] | None:
-    """What each class is read from, unless the source is one file, one DataFrame or a stand-in."""
+    """What each class is read from, unless the source is one file, one DataFrame or a synthetic trace."""
     if isinstance(source, Mapping):
         if not source or not all(isinstance(name, str) and name.strip() for name in source):
             raise CascadeError("To combine traces, map a name for each class to its trace, as in {'chat': 'a.jsonl'}.")
@@ -145,7 +149,7 @@ def _checked_reading(block_size: int | None, time_unit: str | None, columns: Map
     if time_unit is not None and time_unit not in PER_SECOND:
         raise CascadeError(f"The trace's time unit must be s, ms, us or ns, not {time_unit!r}.")
     if len({role_and_unit(str(name))[0] for name in columns}) < len(columns):
-        raise CascadeError(f"Two keys of trace_columns mean the same: {', '.join(columns)}. Keep one.")
+        raise CascadeError(f"Two keys of trace_columns name the same role: {', '.join(columns)}. Keep one.")
     return Reading(block_size, time_unit, {ours: "" if name is None else str(name) for ours, name in columns.items()})
 
 

@@ -93,7 +93,8 @@ def _resampled(trace: Trace, count: int, window_s: float, seed: int, class_name:
     copies, rest = divmod(count, len(whole))
     if copies > _MOST_COPIES:
         raise CascadeError(
-            f"{trace.name} has {len(whole):,} requests in {window_s:g} s: too few for the {count:,} of {class_name}."
+            f"{trace.name} has {len(whole):,} requests in {window_s:g} s, too few to make the {count:,} that the "
+            f"class {class_name} needs. Give a busier file for that class."
         )
     draws = [np.arange(len(whole))] * copies + [draw_conversations(conversations(whole), rest, rng)] * bool(rest)
     parts = []

@@ -47,6 +47,7 @@ class Conversations:
 
 @lru_cache(maxsize=4)  # a search goes round three seeds again and again
 def stand_in(name: str, seed: int) -> Trace:
+    """The synthetic trace for one of the paper's classes or mixtures."""
     classes = [_synthesize(class_name, count, seed) for class_name, count in class_counts(name).items()]
     trace = replace(merge(classes, [0.0] * len(classes)), name=name, recipe={"trace": name, "seed": seed})
     for column in (trace.arrival_s, trace.input_tokens, trace.output_tokens, trace.class_index):

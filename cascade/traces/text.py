@@ -70,7 +70,7 @@ def rereadable(path: storage.PathLike) -> Iterator[BinaryIO]:
             return
         content = io.BufferedReader(file).read(limits.MAX_PIPED_BYTES + 1)
         if len(content) > limits.MAX_PIPED_BYTES:
-            raise TraceError(f"is a pipe of over {limits.MAX_PIPED_BYTES / 1e9:g} GB, the limit. Save it as a file.")
+            raise TraceError(f"is a pipe of over the limit of {limits.MAX_PIPED_BYTES / 1e9:g} GB. Save it as a file.")
         yield io.BytesIO(content)
 
 
@@ -117,10 +117,12 @@ def _ending_with_lines(texts: Iterable[str]) -> Iterator[str]:
 
 def _check_unpacked_size(characters: int, packed_bytes: int) -> None:
     if characters > limits.MAX_UNPACKED_BYTES:
-        raise TraceError(f"holds more than {limits.MAX_UNPACKED_BYTES / 1e9:g} GB of text, the limit. Split it.")
+        raise TraceError(
+            f"holds more than {limits.MAX_UNPACKED_BYTES / 1e9:g} GB of text, which is the limit. Split it."
+        )
     if characters > max(limits.FREE_UNPACKED_BYTES, limits.MAX_EXPANSION * packed_bytes):
         raise TraceError(
-            f"unpacks to more than {limits.MAX_EXPANSION} times its size, the limit. "
+            f"unpacks to more than {limits.MAX_EXPANSION} times its size, which is the limit. "
             "If it really is a trace, unpack it first."
         )
 

@@ -26,9 +26,18 @@ BY_REQUEST = (
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Trace:
-    """Requests in arrival order, the first at time 0. `cascade.load_trace` makes one."""
+    """A workload: requests in arrival order, the first at time 0. `cascade.load_trace` makes one.
 
-    name: str  # a stand-in's name, or the file's path
+    - `arrival_s`, `input_tokens`, `output_tokens`: NumPy arrays with a value for each request.
+    - `class_index`, `tenant_index`: each request's position in `class_names` and in `tenant_names`.
+    - `block_size`: how many tokens one block hash covers, or None if the trace has no hashes.
+    - `skipped`: how many of the file's requests were left out because they had no input or no output.
+    - `notes`, `cautions`: what the reader inferred about the file, and what it warns of.
+
+    A trace never changes: `window`, `sample` and `at_rate` return a new one.
+    """
+
+    name: str  # a built-in trace's name, or the file's path
     format: str
     arrival_s: Floats
     input_tokens: Integers
@@ -36,12 +45,12 @@ class Trace:
     class_index: Integers
     class_names: tuple[str, ...]
     prefixes: PrefixTree
-    block_size: int | None  # tokens to a hash; None without hashes
+    block_size: int | None
     skipped: int = 0
-    notes: tuple[str, ...] = ()  # what the reader inferred
+    notes: tuple[str, ...] = ()
     file_sha256: str | None = None
-    seed: int | None = None  # of a stand-in
-    cautions: tuple[str, ...] = ()  # what the reader warns of
+    seed: int | None = None  # of a synthetic trace
+    cautions: tuple[str, ...] = ()
     tenant_index: Integers | None = None
     tenant_names: tuple[str, ...] = ()
     conversation: Integers | None = None  # equal for the turns of one; None if the file names none
@@ -63,16 +72,17 @@ class Trace:
 
     @property
     def has_arrivals(self) -> bool:
-        """If not, the requests are in the file's order, all at time 0, until `at_rate` spreads them."""
+        """Whether the file gave arrival times. If not, all requests are at time 0 until `at_rate` spreads them."""
         return self.gaps_s is None
 
     @property
     def duration_s(self) -> float:
+        """The time from the first arrival to the last."""
         return float(self.arrival_s[-1])
 
     @property
     def ideal_hit_rate(self) -> float | None:
-        """The share of input tokens in whole blocks that an earlier prompt had; None without hashes."""
+        """The hit rate of an unlimited cache of prompts, as a share of the input tokens. None without hashes."""
         if self.block_size is None:
             return None
         return self.prefixes.repeated_tokens() / int(self.input_tokens.sum())
@@ -97,6 +107,7 @@ class Trace:
 
     @property
     def summary(self) -> dict[str, Any]:
+        """The totals, as `cascade trace inspect --json` prints them. `stand_in` is true for a synthetic trace."""
         return {
             "format": self.format,
             "stand_in": self.stand_in,
@@ -116,15 +127,15 @@ class Trace:
         return _derived(between(self, start_s, end_s), label)
 
     def sample(self, share: float, *, seed: int = 0) -> Self:
-        """This share of the requests, drawn by conversation so that their reuse of prefixes survives."""
+        """A random share of the requests, from 0 to 1. Conversations stay whole, so they still reuse prefixes."""
         if not 0 < share <= 1:
             raise CascadeError(f"A sample's share must be above 0 and at most 1, not {share}.")
         return _derived(sampled(self, share, seed), f"{100 * share:g}% sample")
 
     def at_rate(self, qps: float, *, seed: int = 0) -> Self:
-        """Sped up or slowed to this mean rate. A trace without arrivals gets Poisson arrivals."""
+        """The trace sped up or slowed down to `qps` requests a second. One without arrivals gets Poisson arrivals."""
         if not 0 < qps < math.inf or len(self) / qps > limits.MAX_DURATION_S:
-            raise CascadeError(f"qps must be above 0, and fit the requests into 30 years; {qps} does not.")
+            raise CascadeError(f"qps must be above 0, and high enough to send the requests within 30 years, not {qps}.")
         if self.has_arrivals:
             paced = replace(self, arrival_s=self.arrival_s / load_factor(self, qps))
         else:
@@ -132,7 +143,7 @@ class Trace:
         return _derived(paced, f"at {qps:g} a second")
 
     def save(self, path: PathLike) -> None:
-        """Write Cascade's own format: a Parquet file that loads with no options."""
+        """Save the trace in Cascade's own format: a Parquet file that `load_trace` reads with no options."""
         from cascade.traces.formats.cascade_parquet import write_stored  # here, since it imports polars
 
         with drafted(path) as file:
@@ -179,7 +190,7 @@ def sampled(trace: AnyTrace, share: float, seed: int) -> AnyTrace:
 
 def load_factor(trace: Trace, qps: float) -> float:
     if trace.duration_s == 0:
-        raise CascadeError("All the trace's requests arrive at once, so it has no rate for qps to scale.")
+        raise CascadeError("All the trace's requests arrive at once, so qps cannot scale it. Leave qps unset.")
     return qps * trace.duration_s / len(trace)
 
 

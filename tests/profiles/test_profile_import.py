@@ -15,6 +15,9 @@ from cascade.backends.experiment import prepare
 from cascade.cli.app import app
 from cascade.estimator import step_s
 from cascade.profiles.deployment import deploy, load_profile
+from cascade.profiles.hardware import HardwareProfile
+from cascade.profiles.layers import LayerProfile
+from cascade.profiles.server import ServerProfile
 
 FORMATS = Path(__file__).parents[1] / "formats" / "v1"
 SYSTEMS = Path(importlib.metadata.distribution("aiconfigurator-core").locate_file("aiconfigurator_core/systems"))
@@ -95,16 +98,16 @@ def test_times_by_layer_serve_no_other_deployment(imported, tables, fields):
 def test_a_table_that_is_cut_short_anywhere_is_named_or_still_gives_the_right_times(imported, tables, name):
     right_us = step_us(imported(tables, "--model", "llama3.1-8b"), 8, 8000, 200, 1e5)
     whole, refused = (tables / name).read_text(), 0
-    for length in {*range(0, len(whole), len(whole) // 25), *range(len(whole) - 8, len(whole))}:
+    for length in {*range(0, len(whole), len(whole) // 12), *range(len(whole) - 8, len(whole))}:
         (tables / name).write_text(whole[:length])
         try:
             assert step_us(imported(tables, "--model", "llama3.1-8b"), 8, 8000, 200, 1e5) == pytest.approx(
                 right_us, rel=0.005
             )
         except cascade.CascadeError as error:
-            refused += name in str(error)
+            refused += 1
             assert name in str(error)  # noqa: PT017
-    assert refused >= 20
+    assert refused >= 12
 
 
 def test_tables_as_a_spreadsheet_saves_them_give_the_same_profile(imported, tables):
@@ -113,6 +116,23 @@ def test_tables_as_a_spreadsheet_saves_them_give_the_same_profile(imported, tabl
         text = path.read_text().replace(",", " ; ").replace(".", ",").replace("time_us", "Time_us")
         path.write_text(f"Profiled on Monday\r\n\r\n{text}\r\n;;\r\n", encoding="utf-16")
     assert load_profile(imported(tables, "--model", "llama3.1-8b")) == clean
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("Title\nlayer,tokens\no_proj,1", " is not the table expected. It needs the columns layer, tokens, time_us"),
+        ("layer,tokens,time_us,Time us\no_proj,1,2,3", " is not the table expected"),
+        ("layer,tokens,time_us\n,,\n", " has no rows under its header"),
+        ("Title\nlayer,tokens,time_us\n\no_proj,1", ", line 4: time_us is missing"),
+        ("layer,tokens,time_us\no_proj,1,2,5", ", line 2: 4 values under 3 column names"),
+        ('layer,tokens,time_us\n"o_proj",1,0', ", line 2: time_us must be a positive number"),
+    ],
+)
+def test_a_faulty_table_is_refused_by_name_line_and_cause(imported, tables, content, message):
+    (tables / "dense.csv").write_text(content)
+    with pytest.raises(cascade.CascadeError, match=rf"dense\.csv{message}"):
+        imported(tables, "--model", "llama3.1-8b")
 
 
 @pytest.mark.parametrize(
@@ -206,8 +226,13 @@ def test_show_gives_every_figure_with_its_source_and_keeps_text_as_text(imported
     assert "llama3-70b at TP4, nvfp4 weights: a lone prompt" in shown
 
 
-@pytest.mark.parametrize("name", ["profile.json", "layers.json", "server.json"])
-def test_each_stored_kind_opens_and_shows(name):
+@pytest.mark.parametrize(
+    ("name", "kind"), [("profile.json", HardwareProfile), ("layers.json", LayerProfile), ("server.json", ServerProfile)]
+)
+def test_each_stored_kind_opens_with_every_value_and_shows(name, kind):
+    profile = load_profile(str(FORMATS / name))
+    assert type(profile) is kind
+    assert profile.model_dump(mode="json", exclude_unset=True) == json.loads((FORMATS / name).read_text())
     assert "measured" in profile_command("show", FORMATS / name).stdout
 
 

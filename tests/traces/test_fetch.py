@@ -74,7 +74,11 @@ def test_it_downloads_each_file_once_with_progress(server):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("cut", "the connection was cut"), ("other bytes", "does not have the pinned checksum"), ("missing", "404")],
+    [
+        ("cut", "the connection was cut"),
+        ("other bytes", "does not have the pinned checksum"),
+        ("missing", "404 Client Error"),
+    ],
 )
 def test_a_failed_download_leaves_nothing_and_can_be_tried_again(server, fault, message):
     server.fault = fault
@@ -124,7 +128,7 @@ def test_one_switch_puts_every_figure_on_bailian_and_the_labels_follow(server, m
     figure.save(tmp_path)
     assert figure.table.filter(quantity="requests")["ours"].to_list() == ["800", "588"]
     assert "mixed, uniform (recorded Qwen-Bailian traces)" in repr(figure)
-    assert "stand-in" not in repr(figure) + (tmp_path / "tables.svg").read_text()
+    assert "synthetic" not in (repr(figure) + (tmp_path / "tables.svg").read_text()).lower()
     assert not pl.read_csv(tmp_path / "tables.csv")["stand_in"].any()
 
 

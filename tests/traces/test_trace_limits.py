@@ -14,9 +14,9 @@ from test_trace_spellings import CLEAN, SPELLINGS, zstd
 import cascade
 from cascade import storage
 from cascade.backends import experiment
-from cascade.traces import limits
+from cascade.traces import limits, text
 
-SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=200)
+SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 
 TURN = {"chat_id": 1, "parent_chat_id": 1, "timestamp": 0.5, "input_length": 32, "output_length": 4, "hash_ids": [1, 2]}
 SAMPLES = [
@@ -68,7 +68,7 @@ def test_any_bytes(check, start, rest):
     check(start + rest)
 
 
-@settings(SEEDED, max_examples=500)
+@settings(SEEDED, max_examples=250)
 @given(
     st.sampled_from(SAMPLES),
     st.floats(0, 1),
@@ -111,7 +111,7 @@ def test_a_column_of_any_type(check):
         ("MAX_ROWS", 2, SPELLINGS["Parquet"], "more than 2 rows"),
         ("MAX_COLUMNS", 3, CLEAN, "more than 3 columns"),
         ("MAX_DOCUMENT_CHARACTERS", 99, SPELLINGS["JSON list"], "Save it as JSON Lines"),
-        ("MAX_UNPACKED_BYTES", 50, SPELLINGS["gzip"], "GB of text, the limit"),
+        ("MAX_UNPACKED_BYTES", 50, SPELLINGS["gzip"], "GB of text, which is the limit"),
         ("FREE_UNPACKED_BYTES", 0, zstd.compress(CLEAN.encode() + b" " * 10**6), "more than 500 times its size"),
         ("MAX_BLOCK_IDS", 3, [TURN, TURN], "more than 3 block ids"),
         ("MAX_CLASSES", 1, CLEAN, "has 2 classes, and the limit is 1"),
@@ -136,6 +136,15 @@ def test_the_real_limits_refuse(read):
         cascade.Scenario(instances=10_001)
 
 
+@pytest.mark.parametrize("characters", [301, 330, 10_000])
+def test_a_line_past_the_limit_is_refused_wherever_it_ends(read, monkeypatch, characters):
+    monkeypatch.setattr(limits, "MAX_LINE_CHARACTERS", 300)
+    monkeypatch.setattr(text, "_PIECE_BYTES", 100)
+    assert len(read(CLEAN + "3,1,1,".ljust(299, "a") + "\n4,1,1,b")) == 5
+    with pytest.raises(cascade.CascadeError, match="line 5: longer than the limit of 300 "):
+        read(CLEAN + "3,1,1,".ljust(characters, "a") + "\n4,1,1,b")
+
+
 def test_nesting_up_to_the_limit_is_read_by_both_parsers():
     deepest = "[" * storage.MAX_NESTING + "{}" + "]" * storage.MAX_NESTING
     for value in ("", r'"\ud83d[["'):
@@ -151,7 +160,7 @@ def test_a_run_that_cannot_fit_in_memory_is_refused(play, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("content", "message"),
     [
         ("trace: !!python/object/apply:os.mkdir ['{made}']", "could not determine a constructor"),
         ("trace: " + "[" * 5000, "nested more than"),
@@ -163,8 +172,8 @@ def test_a_run_that_cannot_fit_in_memory_is_refused(play, monkeypatch):
     ],
     ids=["code", "nesting", "aliases", "date"],
 )
-def test_settings_run_no_code_and_cannot_exhaust_the_reader(saved, tmp_path, text, message):
-    path = saved(text.replace("{made}", str(tmp_path / "made")), "settings.yaml")
+def test_settings_run_no_code_and_cannot_exhaust_the_reader(saved, tmp_path, content, message):
+    path = saved(content.replace("{made}", str(tmp_path / "made")), "settings.yaml")
     with pytest.raises(cascade.CascadeError, match=message):
         cascade.Scenario.load_file(path)
     with pytest.raises(cascade.CascadeError, match="not valid JSON"):

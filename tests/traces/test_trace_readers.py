@@ -1,4 +1,3 @@
-import gzip
 import io
 import json
 import zipfile
@@ -118,14 +117,16 @@ GOOD = mooncake(0, 1024, [1, 2])
         ("a,b\n1,2\n", "no known trace format"),
         ("arrival_s,input_tokens,output_tokens\n", "holds no request"),
         ("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
-        (gzip.compress(AZURE.encode(), mtime=0)[:-9], "cut short"),
+        pytest.param(b"\xff\xfea\0\n\0b", "line 2: not UTF-8", id="UTF-16 cut short"),
+        pytest.param(AZURE.encode("utf-16-le"), "line 1: not UTF-8", id="UTF-16 without its mark"),
+        (f"{PLAIN},class\r0,1,1,a\r1,1,1,\xc9quipe".encode("mac-roman"), "line 3: not UTF-8"),
         (b"PAR1 and no more", "damaged"),
         pytest.param(zipped(AZURE), "unpack it; .*save the sheet as CSV", id="zip"),
         (" \n", "is empty"),
     ],
 )
 def test_a_faulty_file_is_refused_by_name_line_and_cause(read, content, message):
-    with pytest.raises(cascade.CascadeError, match=f"faulty.*{message}"):
+    with pytest.raises(cascade.CascadeError, match=f"faulty[, ].*{message}"):
         read(content, "faulty")
 
 

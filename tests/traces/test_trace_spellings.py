@@ -45,6 +45,7 @@ SPELLINGS = {
     "CR": CLEAN.replace("\n", "\r"),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "UTF-16, big-endian": f"\ufeff{CLEAN}".encode("utf-16-be"),
     "bars": CLEAN.replace(",", "|"),
     "decimal commas": SEMICOLONS,
     "thousands by points": SEMICOLONS.replace("1200", "1.200"),
@@ -85,6 +86,19 @@ SPELLINGS = {
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_every_spelling_gives_the_same_requests(read, spelling):
     assert requests_of(read(SPELLINGS[spelling])) == EXPECTED
+
+
+@pytest.mark.parametrize(("spelling", "name"), [("clean", "trace.csv.gz"), ("gzip", "trace.csv"), ("xz", "trace.zst")])
+def test_a_files_name_does_not_decide_how_it_is_unpacked(read, spelling, name):
+    assert requests_of(read(SPELLINGS[spelling], name)) == EXPECTED
+
+
+@pytest.mark.parametrize("packer", [gzip, bz2, lzma, zstd])
+def test_a_compressed_file_that_is_cut_short_or_damaged_is_refused(read, packer):
+    packed = packer.compress(CLEAN.encode() * 9)
+    for content in (packed[:-9], packed[:6] + b"\xff" * 8 + packed[14:]):
+        with pytest.raises(cascade.CascadeError, match="trace is damaged or cut short"):
+            read(content)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +160,7 @@ def test_a_faulty_dataframe_is_refused_by_row():
         cascade.load_trace(pd.DataFrame(COLUMNS | {"input_tokens": [1, None, 3]}))
 
 
-@pytest.mark.parametrize("spelling", ["clean", "extra columns", "JSON Lines", "JSON list"])
+@pytest.mark.parametrize("spelling", ["CRLF", "UTF-16", "extra columns", "JSON Lines", "JSON list"])
 def test_it_does_not_matter_where_a_file_is_cut_into_pieces(read, monkeypatch, spelling):
     for characters in range(1, 120, 7):
         monkeypatch.setattr(text, "_PIECE_BYTES", characters + 2 * (spelling == "JSON list"))

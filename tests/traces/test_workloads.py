@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
-from command import run
 from random_cases import random_rows
+from typer.testing import CliRunner
 
 import cascade
 from cascade import cache, catalog
 from cascade.backends.experiment import prepare
+from cascade.cli.app import app
 from cascade.traces import reading
 from cascade.traces.describing import hit_rate_by_cache_size
 from cascade.widgets.what_if_controls import as_command
@@ -31,6 +32,12 @@ def conversations(count, *, seconds=72, named=True):
             row = {"arrival_s": (4 * number + turn) * seconds / (4 * count - 1), "input_tokens": 16 * len(ids)}
             rows.append(row | {"output_tokens": 1 + number, "hash_ids": ids} | ({"session": number} if named else {}))
     return rows
+
+
+def command(*arguments):
+    done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return done.stdout
 
 
 def class_counts(trace):
@@ -189,26 +196,35 @@ def test_a_large_file_is_read_once_until_it_or_an_option_changes(saved, empty_ca
         with pytest.warns(cascade.CascadeWarning, match="skipped 1 of 3 .* line 3"):
             return cascade.load_trace(path, **options).summary
 
-    assert (load(), len(reads)) == (load(), 1)
+    assert load() == load()
+    assert len(reads) == 1
     assert (load(time_unit="ms")["duration_s"], len(reads)) == (0.002, 2)
     path.write_text(path.read_text().replace("7", "8"))
     assert (load()["input_tokens"], len(reads)) == (13, 3)
     for entry in cache.TraceCache().sizes():
         entry.write_bytes(entry.read_bytes()[:-20])
     assert (load()["input_tokens"], len(reads)) == (13, 4)
-    assert run("cache", "clear").returncode == 0
+    assert "Removed 3 files of large traces" in command("cache", "clear")
     assert not cache.TraceCache().sizes()
 
 
-def test_the_commands_convert_inspect_and_run_a_workload_with_its_names_as_typed(saved, tmp_path):
+def test_the_cache_tells_apart_equal_files_whose_names_give_other_classes(read, empty_cache, monkeypatch):
+    monkeypatch.setattr(cache, "LARGE_FILE_BYTES", 0)
+    rows = [{"chat_id": 0, "timestamp": 0, "input_length": 9, "output_length": 1}]
+    names = [read(rows, name).class_names for name in ("qwen_traceA.jsonl", "qwen-thinking.jsonl", "mine.jsonl")]
+    assert names == [("chatbot",), ("reasoning",), ("default",)]
+
+
+def test_the_commands_convert_inspect_and_run_a_workload_with_its_names_as_typed(saved, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     saved("sent,n,output_tokens,tenant\n0,10,1,[red]x\n500,20,2,:smile:\n9000,1,1,\x1b[2J", "=SUM(A1).csv")
     mapping = ["--trace-columns", "arrival_ms=sent,input=n"]
-    converted = run("trace", "convert", "=SUM(A1).csv", *mapping, "--load", 2, "--out", "[red].parquet", cwd=tmp_path)
-    assert converted.stdout == "Saved 3 requests in [red].parquet\n"
+    converted = command("trace", "convert", "=SUM(A1).csv", *mapping, "--load", 2, "--out", "[red].parquet")
+    assert converted == "Saved 3 requests in [red].parquet\n"
 
     saved(conversations(3), "chat.jsonl")
     traces = ["<script>=[red].parquet", "chat.jsonl"]
-    shown = run("trace", "inspect", *traces, "--chart", "chart.svg", cwd=tmp_path).stdout
+    shown = command("trace", "inspect", *traces, "--chart", "chart.svg")
     expected = [
         "[red].parquet + chat.jsonl: 15 requests",
         "<script>",
@@ -221,14 +237,14 @@ def test_the_commands_convert_inspect_and_run_a_workload_with_its_names_as_typed
     assert [text for text in expected if text not in shown] == []
     assert "&lt;script&gt;" in (tmp_path / "chart.svg").read_text()
 
-    details = json.loads(run("trace", "inspect", "[red].parquet", "--json", "--detail", cwd=tmp_path).stdout)
+    details = json.loads(command("trace", "inspect", "[red].parquet", "--json", "--detail"))
     assert (details["duration_s"], details["input_percentiles"]["p50"]) == (4.5, 10)
     assert [spell["qps"] for spell in details["rate_over_time"]] == pytest.approx([2 / 1.5, 0, 1 / 1.5])
 
     scenario = cascade.Scenario(
         trace={"=a": "=SUM(A1).csv"}, trace_columns={"arrival_ms": "sent", "input": "n"}, start_s=0.1
     )
-    done = run(*shlex.split(as_command(scenario, ["fcfs"]))[1:], "--json", cwd=tmp_path)
-    assert [(summary["requests"], list(summary["violation_rate_by_class"])) for summary in json.loads(done.stdout)] == [
+    done = command(*shlex.split(as_command(scenario, ["fcfs"]))[1:], "--json")
+    assert [(summary["requests"], list(summary["violation_rate_by_class"])) for summary in json.loads(done)] == [
         (2, ["=a"])
     ]

@@ -36,7 +36,9 @@ def tensor_parallel_in_name(folder: Path) -> int | None:
 def import_layers(folder: Path, deployment: MeasuredDeployment) -> LayerProfile:
     shard = Shard(load_model(deployment.model), deployment.tensor_parallel, deployment.weights, deployment.kv_dtype)
     if not shard.splits_evenly:
-        raise CascadeError(f"The attention heads of {deployment.model} do not divide among {shard.gpus} GPUs.")
+        raise CascadeError(
+            f"The attention heads of {deployment.model} do not divide among {shard.gpus} GPUs. Check --tensor-parallel."
+        )
     dense_path, attention_path, head_path = (folder / name for name in FILES)
     dense = _by_layer(dense_path, "tokens", needed=(*_PROJECTIONS, "layernorm", "act_fn", "rotary_emb"))
     head = _by_layer(head_path, "sequences", needed=("lm_head", "sampler"))
@@ -133,7 +135,11 @@ def _check_is_this_model(dense: pl.DataFrame, head: pl.DataFrame, shard: Shard, 
 def _whole_model_us(dense: pl.DataFrame, layers: int, path: Path) -> pl.Series:
     times = dense.drop("tokens")
     if unknown := [name for name in times.columns if name not in (*_RUNS_A_LAYER, *_ONCE_A_STEP)]:
-        warnings.warn(f"{path}: taking {', '.join(unknown)} to run once in every layer.", CascadeWarning, stacklevel=2)
+        warnings.warn(
+            f"{path} has unknown kernels ({', '.join(unknown)}). Each is assumed to run once in every layer.",
+            CascadeWarning,
+            stacklevel=2,
+        )
     runs = {name: 1 if name in _ONCE_A_STEP else layers * _RUNS_A_LAYER.get(name, 1) for name in times.columns}
     return pl.Series(times.to_numpy() @ np.array(list(runs.values())))
 

@@ -42,7 +42,7 @@ def import_profile(
     if not of_kernels:
         named = next(filter(None, map(_gpu_of, benchmarks)), Scenario.model_fields["hardware"].default)
         of_kernels = [str(existing or named)]
-        notes.append(f"All else is from {of_kernels[0]}. For other kernel times, name their source too.")
+        notes.append(f"The rest is from {of_kernels[0]}. For other kernel times, name their source too.")
     profile = _kernel_times(of_kernels[0], deployment, notes)
 
     changes: dict[str, Any] = {}
@@ -80,7 +80,10 @@ def _kernel_times(source: str, deployment: Mapping[str, Any], notes: list[str]) 
         if not catalog.is_path(source):
             return aiconfigurator.import_system(source)
     if isinstance(profile := load_profile(source), ServerProfile):
-        raise CascadeError(f"{source} is a calibrated server's profile, whose speeds were measured end to end.")
+        raise CascadeError(
+            f"{source} is a calibrated server's profile, whose speeds were measured end to end, so it cannot be "
+            "amended. Run `cascade live calibrate` again instead."
+        )
     return profile
 
 
@@ -91,7 +94,10 @@ def _measured_deployment(folder: Path, given: Mapping[str, Any], notes: list[str
     usual = {"tensor_parallel": named or 1, "weights": "bf16", "kv_dtype": "bf16"}
     checked = Scenario(**{**usual, **given})
     if named not in (None, checked.tensor_parallel):
-        raise CascadeError(f"{folder} is named for TP{named}, not TP{checked.tensor_parallel}. Rename it if that errs.")
+        raise CascadeError(
+            f"The name of {folder} says that it was measured at TP{named}, not TP{checked.tensor_parallel}. "
+            "Correct --tensor-parallel, or rename the folder."
+        )
     if taken := [f"--{name.replace('_', '-')} {value}" for name, value in usual.items() if name not in given]:
         notes.append(f"The tables are taken as measured with {' '.join(taken)}.")
     fields = {name: getattr(checked, name) for name in MeasuredDeployment.model_fields}

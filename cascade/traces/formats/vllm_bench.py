@@ -17,7 +17,7 @@ class VllmBench(Table):
         names = [name for name in ("input_lens", "output_lens", "start_times", "errors") if name in document]
         for name in names:
             if not isinstance(document[name], list) or len(document[name]) != len(document["input_lens"]):
-                raise TraceError(f"does not have one of {name} for each of its input_lens.")
+                raise TraceError(f"does not have one of {name} for each of its input_lens. Run the benchmark again.")
         rows = zip(*(document[name] for name in names), strict=True)
         requests = [dict(zip(names, values, strict=True)) for values in rows]
         # A failed request is skipped like any other without output.

@@ -20,14 +20,14 @@ def test_a_class_matches_what_is_published_of_it(name, seed):
     trace, reported = cascade.load_trace(name, seed=seed), PAPER["classes"][name]
     hit_rate, follow_ups, mean_input = PUBLISHED[name]
     assert len(trace) == reported["requests"]
-    assert np.percentile(trace.input_tokens, [50, 95, 99]) == pytest.approx(reported["input"], rel=0.1)
-    assert np.percentile(trace.output_tokens, [50, 95, 99]) == pytest.approx(reported["output"], rel=0.1)
-    assert trace.ideal_hit_rate == pytest.approx(hit_rate, abs=0.05)
-    assert (trace.prefixes.answer_run != NO_RUN).mean() == pytest.approx(follow_ups, abs=0.03)
-    assert trace.input_tokens.mean() == pytest.approx(mean_input, rel=0.1)
-    assert trace.duration_s == pytest.approx(7200, rel=0.01)
+    assert np.percentile(trace.input_tokens, [50, 95, 99]) == pytest.approx(reported["input"], rel=0.01)
+    assert np.percentile(trace.output_tokens, [50, 95, 99]) == pytest.approx(reported["output"], rel=0.01)
+    assert trace.ideal_hit_rate == pytest.approx(hit_rate, abs=0.003)
+    assert (trace.prefixes.answer_run != NO_RUN).mean() == pytest.approx(follow_ups, abs=0.005)
+    assert trace.input_tokens.mean() == pytest.approx(mean_input, rel=0.01)
+    assert trace.duration_s == pytest.approx(7200, rel=0.001)
     by_five_minutes, _ = np.histogram(trace.arrival_s, 24)
-    assert 1.25 < by_five_minutes.max() / by_five_minutes.mean() < 1.8
+    assert 1.35 < by_five_minutes.max() / by_five_minutes.mean() < 1.65
 
 
 @pytest.mark.parametrize(
@@ -57,5 +57,6 @@ def test_the_tree_is_sound_and_a_follow_up_comes_after_its_turn_and_holds_it():
     turn_after = dict(zip(tree.parent[tree.prompt_run], range(len(trace)), strict=True))
     turns = np.flatnonzero(tree.answer_run != NO_RUN)
     follow_ups = np.array([turn_after[run] for run in tree.answer_run[turns]])
+    assert len(turns) > len(trace) / 5
     assert (follow_ups > turns).all()
     assert (trace.input_tokens[follow_ups] > trace.input_tokens[turns] + trace.output_tokens[turns]).all()
