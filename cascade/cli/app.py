@@ -28,23 +28,24 @@ _SETTINGS: dict[str, Any] = {
     "pretty_exceptions_enable": False,
 }
 
-_GROUPS: dict[str, tuple[str, list[Callable[..., None]]]] = {
-    "trace": ("Inspect, convert or download traces.", [trace.inspect, trace.convert, trace.fetch]),
-    "profile": ("Import or show a hardware profile.", [profile.import_, profile.show]),
-    "cache": ("Show the size of the cache, or clear it.", [cache.info, cache.clear]),
-    "live": ("Measure a running vLLM server.", [live.calibrate, live.replay]),
-}
 
-app = typer.Typer(**_SETTINGS)
-for command in (run, capacity, validate):
-    app.command(cls=Command)(command)
-app.command(cls=Command, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(lab)
-app.command(cls=RepeatedPairs)(figures)
-for name, (description, commands) in _GROUPS.items():
+def _group(description: str, *commands: Callable[..., None]) -> typer.Typer:
     group = typer.Typer(help=description, **_SETTINGS)
     for command in commands:
         group.command(command.__name__.removesuffix("_"), cls=Command)(command)
-    app.add_typer(group, name=name)
+    return group
+
+
+app = typer.Typer(**_SETTINGS)
+app.command(cls=Command)(run)
+app.command(cls=Command)(capacity)
+app.command(cls=Command)(validate)
+app.command(cls=Command, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(lab)
+app.command(cls=RepeatedPairs)(figures)
+app.add_typer(_group("Inspect, convert or download traces.", trace.inspect, trace.convert, trace.fetch), name="trace")
+app.add_typer(_group("Import or show a hardware profile.", profile.import_, profile.show), name="profile")
+app.add_typer(_group("Show the size of the cache, or clear it.", cache.info, cache.clear), name="cache")
+app.add_typer(_group("Measure a running vLLM server.", live.calibrate, live.replay), name="live")
 
 
 def _print_version(asked: bool) -> None:

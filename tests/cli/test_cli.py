@@ -199,7 +199,7 @@ def test_a_run_imports_no_library_that_it_does_not_need(flags, also_unused):
     assert imported & {*drawing, *others, *also_unused} == set()
 
 
-def test_only_the_command_changes_garbage_collection():
+def test_importing_the_command_leaves_garbage_collection_alone():
     script = "import gc; before = gc.get_threshold(); import cascade.cli.app; print(gc.get_threshold() == before)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True\n"
 
