@@ -10,6 +10,7 @@ from cascade.figures.runs import GOODPUT_SHARE, Run, summaries
 from cascade.figures.setup import Setup
 from cascade.runs.batch import run_or_raise
 from cascade.runs.capacity import bracket, search
+from cascade.runs.sweep import with_targets_of
 from cascade.scenario import Scenario
 from cascade.scheduler.policies import get_policy
 from cascade.scheduler.steps import fixed_chunk
@@ -72,7 +73,7 @@ def geometric_mean(column: str) -> pl.Expr:
 
 
 def _summaries_at(setup: Setup, cases: Cases, loads: _Found) -> pl.DataFrame:
-    outcomes = run_or_raise([_scenario(cases, one, load) for one, load in loads.items()], setup.scheduler)
+    outcomes = run_or_raise(list(_scenarios(cases, loads).values()), setup.scheduler)
     table = summaries([Run(_labels(setup, one), outcome) for one, outcome in zip(loads, outcomes, strict=True)])
     return table.with_columns(
         goodput_share=GOODPUT_SHARE,
@@ -98,7 +99,7 @@ def _at_best_chunk(setup: Setup, cases: Cases, own: _Found) -> _Found:
             for one, (_, load) in best.items()
             if cases[one.case].max_batch_size <= size != one.chunk_size
         }
-        starts = {other: _scenario(cases, other, load) for other, (_, load) in hopefuls.items()}
+        starts = _scenarios(cases, {other: load for other, (_, load) in hopefuls.items()})
         for other, trials in search(starts, stride=_NEAR, upwards_only=True, scheduler=setup.scheduler).items():
             one, load = hopefuls[other]
             if (passed := bracket(trials, "load")[0]) and passed > (load or 0):
@@ -112,14 +113,21 @@ def _on_every_seed(setup: Setup, cases: Cases, first: _Found) -> _Found:
 
 
 def _find(setup: Setup, cases: Cases, starts: _Found, stride: float) -> _Found:
-    scenarios = {one: _scenario(cases, one, load) for one, load in starts.items()}
-    searches = search(scenarios, stride=stride, scheduler=setup.scheduler)
+    searches = search(_scenarios(cases, starts), stride=stride, scheduler=setup.scheduler)
     return {one: bracket(trials, "load")[0] for one, trials in searches.items()}
 
 
-def _scenario(cases: Cases, one: _Search, load: float | None) -> Scenario:
-    base = cases[one.case]
-    return base.replace(policy=one.policy, chunk_size=one.chunk_size, seed=one.seed, load=load or base.load)
+def _scenarios(cases: Cases, loads: _Found) -> dict[_Search, Scenario]:
+    """All keep the SLO targets of their case: derived again, a chunk size would move its own target."""
+    scenarios: dict[_Search, Scenario] = {}
+    for case, base in cases.items():
+        varied = {
+            one: base.replace(policy=one.policy, chunk_size=one.chunk_size, seed=one.seed, load=load or base.load)
+            for one, load in loads.items()
+            if one.case == case
+        }
+        scenarios.update(zip(varied, with_targets_of(base, varied.values()), strict=True))
+    return {one: scenarios[one] for one in loads}
 
 
 def _labels(setup: Setup, one: _Search) -> dict[str, object]:

@@ -15,6 +15,7 @@ from cascade.estimator import attention_pairs, step_s
 from cascade.figures.setup import Setup
 from cascade.runs.batch import run_or_raise
 from cascade.runs.keys import Keys
+from cascade.runs.sweep import with_targets_of
 from cascade.scenario import Scenario
 
 _REFERENCE_MODEL = "llama3-70b"  # whose cluster a model that is not in the paper is scaled from
@@ -45,14 +46,17 @@ def loads(setup: Setup) -> dict[tuple[str, str], Load]:
     """By model, and the trace that it was found on. The searches advance together, on the native engine."""
     pairs = dict.fromkeys((model, _yardstick(trace)) for model in setup.models for trace in setup.traces)
     bases = {pair: _sized(setup, *pair).replace(policy="fcfs", backend="native") for pair in pairs}
+    by_seed = {
+        pair: with_targets_of(base, (base.replace(seed=seed) for seed in setup.seeds_for(pair[1])))
+        for pair, base in bases.items()
+    }
     rates: dict[tuple[str, str], dict[float, float]] = {pair: {} for pair in pairs}
     trying = dict.fromkeys(pairs, 1.0)
     while trying:
-        seeds = {pair: setup.seeds_for(pair[1]) for pair in trying}
-        scenarios = [bases[pair].replace(load=trying[pair], seed=seed) for pair in trying for seed in seeds[pair]]
+        scenarios = [scenario.replace(load=load) for pair, load in trying.items() for scenario in by_seed[pair]]
         outcomes = iter(run_or_raise(scenarios, setup.scheduler))
         for pair, load in trying.items():
-            rates[pair][load] = statistics.fmean(next(outcomes)["summary"]["violation_rate"] for _ in seeds[pair])
+            rates[pair][load] = statistics.fmean(next(outcomes)["summary"]["violation_rate"] for _ in by_seed[pair])
         searching = trying if setup.operating_point == "matched" else {}
         trying = {pair: guess for pair in searching if (guess := _next_load(rates[pair], *pair))}
     return {pair: Load(*min(tried.items(), key=lambda item: _miss(item[1]))) for pair, tried in rates.items()}

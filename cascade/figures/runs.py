@@ -1,5 +1,6 @@
 """The runs behind a figure, and their means over seeds."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from cascade.figures.operating_point import clusters
 from cascade.figures.setup import Setup
 from cascade.runs.batch import run_or_raise
 from cascade.runs.jobs import Outcome
-from cascade.runs.sweep import flat_summary
+from cascade.runs.sweep import flat_summary, with_targets_of
 from cascade.scenario import Scenario
 
 CLUSTER = ("model", "trace")
@@ -27,15 +28,16 @@ class Run(NamedTuple):
 
 
 def scenarios(setup: Setup, variants: Variants = lambda scenario: [({}, scenario)]) -> list[tuple[Labels, Scenario]]:
-    return [
-        (
-            {"model": setup.model_label(model), "trace": setup.trace_label(trace), **labels, **choice},
-            variant.replace(**choice),
-        )
-        for (model, trace), cluster in clusters(setup).items()
-        for labels, variant in variants(cluster)
-        for choice in ({"policy": policy, "seed": seed} for policy in setup.policies for seed in setup.seeds_for(trace))
-    ]
+    """Each variant of each cluster, under every policy and seed. All keep the SLO targets of their cluster."""
+    planned: list[tuple[Labels, Scenario]] = []
+    for (model, trace), cluster in clusters(setup).items():
+        place = {"model": setup.model_label(model), "trace": setup.trace_label(trace)}
+        choices = [{"policy": policy, "seed": seed} for policy in setup.policies for seed in setup.seeds_for(trace)]
+        points = list(itertools.product(variants(cluster), choices))
+        labels = [place | own | choice for (own, _), choice in points]
+        varied = (variant.replace(**choice) for (_, variant), choice in points)
+        planned += zip(labels, with_targets_of(cluster, varied), strict=True)
+    return planned
 
 
 def runs(setup: Setup, *variants: Variants) -> list[Run]:

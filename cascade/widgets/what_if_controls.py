@@ -10,6 +10,7 @@ import ipywidgets
 from cascade import catalog
 from cascade.errors import CascadeError
 from cascade.runs.simulation import Result
+from cascade.runs.sweep import with_targets_of
 from cascade.scenario import Scenario, scenario_fields
 from cascade.traces.trace import DEFAULT_CLASS, Trace
 from cascade.widgets.parts import LABEL, grid, on_change
@@ -45,6 +46,7 @@ class Controls:
         return [name for name, tick in self._ticks.items() if tick.value]
 
     def scenario(self) -> Scenario:
+        """With the base's SLO targets where it would derive its own, so that a control cannot move them."""
         values = {name: control.value for name, control in self._fields.items()}
         file = values.pop("file").strip().strip("\"'")
         if file:
@@ -63,7 +65,8 @@ class Controls:
             }
         elif values["trace"] != self._base.trace:  # its classes are not known yet
             values["slo"] = _only_default(self._base.slo)
-        return self._base.replace(**values)
+        (scenario,) = with_targets_of(self._base, [self._base.replace(**values)])
+        return scenario
 
     def learn_from(self, result: Result) -> None:
         """Show what the blanks came to, a pair of boxes for each class, and any policy registered since."""

@@ -11,6 +11,7 @@ from cascade.figures.capacities import OVERLOAD, Case, capacities, cases_of, geo
 from cascade.figures.recipe import QWEN, Numbers, Recipe, by_policy, span
 from cascade.figures.runs import SERIES, over_seeds
 from cascade.figures.setup import Setup
+from cascade.runs.sweep import with_targets_of
 from cascade.traces import public
 
 _RECORDED = ("mooncake", "azure")
@@ -117,7 +118,8 @@ class CarryOver(Recipe):
     def tabulate(self, setup: Setup) -> Numbers:
         cases = cases_of(setup)
         if (first := Case(QWEN, setup.traces[0])) in cases:
-            cases |= {first._replace(change=name): cases[first].replace(**fields) for name, fields in _CHANGES.items()}
+            changed = with_targets_of(cases[first], (cases[first].replace(**fields) for fields in _CHANGES.values()))
+            cases.update(zip((first._replace(change=name) for name in _CHANGES), changed, strict=True))
         keys = [*_CASE_SERIES, "seed"]
         table = capacities(setup, cases).select(*keys, "fair_capacity_load", "capacity_ratio")
         table = table.join(overloaded(setup, cases), keys, maintain_order="left")

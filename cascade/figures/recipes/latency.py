@@ -101,9 +101,8 @@ class TtftByClass(Recipe):
             "late_peak_s",
             logarithmic=True,
         )
-        histogram = pl.DataFrame(bins).with_columns(
-            pl.mean("ttft_slo_s").over(by)
-        )  # a derived SLO varies with the seed
+        # A target taken from a sampled trace's own column varies with the seed.
+        histogram = pl.DataFrame(bins).with_columns(pl.mean("ttft_slo_s").over(by))
         return Numbers(table, over_seeds(histogram, [*by, "ttft_slo_s", "ttft_s"], "requests"))
 
     def draw(self, numbers: Numbers, setup: Setup) -> Chart:
