@@ -2,7 +2,7 @@
 #
 # The paper's value is one of `about`, `between`, `at_least` and `at_most`. Ours are computed by the figure's recipe.
 # `of_cascade` marks a claim that is also judged for cascade-literal.
-# `because` is what we found behind a difference in a full run on the stand-ins, and shows only for such a run.
+# `because` is what we found behind a difference in a full run on the synthetic traces, and shows only for such a run.
 
 fig04_deep_tier:
   reuse-saves-compute:
@@ -126,8 +126,8 @@ fig11_causes:
     at_most: 4000
     of_cascade: true
     because: >-
-      The stand-in's busy spells offer more than the cluster can serve, and Cascade sets the excess aside in Tier-2.
-      The paper's own 2% to 15% in every bin would also come to more than 4,000.
+      The synthetic trace's busy spells offer more than the cluster can serve, and Cascade sets the excess aside in
+      Tier-2. The paper's own 2% to 15% in every bin would also come to more than 4,000.
   llama-violations-are-queueing:
     claim: On the Llama models, most of the baselines' violations come from queueing
     unit: rate
@@ -167,8 +167,8 @@ fig13_capacity:
     unit: ratio
     about: 0.05
     because: >-
-      Once collapsed, FCFS's goodput is what it served before its queue built up. The stand-in starts cold and below
-      its peak, which gives Qwen a grace period; Llama-405B is overloaded at once.
+      Once collapsed, FCFS's goodput is what it served before its queue built up. The synthetic trace starts cold and
+      below its peak, which gives Qwen a grace period; Llama-405B is overloaded at once.
   fcfs-violations-when-small:
     claim: With two instances fewer, FCFS and EDF violate over 90%
     unit: rate
@@ -200,8 +200,8 @@ fig14_load:
     unit: ratio
     about: 0.05
     because: >-
-      Once collapsed, FCFS's goodput is what it served before its queue built up. The stand-in starts cold and below
-      its peak, which gives it a grace period.
+      Once collapsed, FCFS's goodput is what it served before its queue built up. The synthetic trace starts cold and
+      below its peak, which gives it a grace period.
   fcfs-violations-at-48-qps:
     claim: At 48 QPS, FCFS and EDF violate over 90%
     unit: rate

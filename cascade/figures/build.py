@@ -40,7 +40,7 @@ def execute(task: Task, save_to: Path) -> tuple[Any, str | None]:
         except papermill.PapermillExecutionError as error:
             problem = error.evalue if error.ename == "CascadeError" else f"{error.ename}: {error.evalue}"
         except DeadKernelError:
-            problem = "Its kernel died, perhaps for lack of memory."
+            problem = "The notebook's kernel died, perhaps for lack of memory."
         notebook = nbformat.read(executed, as_version=4)  # type: ignore[no-untyped-call]
     if problem is None and any(cell.metadata.papermill.status != "completed" for cell in notebook.cells):
         raise KeyboardInterrupt  # papermill swallows it

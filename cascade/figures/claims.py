@@ -73,7 +73,7 @@ def judge(recipe: Recipe, setup: Setup) -> list[Entry]:
                     if claim.get("of_cascade") and len(as_printed)
                     else None,
                     "why": _why(claim, values, _known(ours["matched"][key]), setups[point]),
-                    "stand_in": setup.has_stand_ins,
+                    "stand_in": setup.has_synthetic_traces,
                     "quick": setup.quick or setup.is_on_vidur,
                 }
             )
@@ -140,7 +140,7 @@ def _why(claim: Entry, values: pl.DataFrame, matched: pl.DataFrame, setup: Setup
     elif "because" in claim and {*setup.traces} <= {*catalog.trace_names()} and not setup.overrides:
         sentences.append(claim["because"])
     else:
-        sentences.append("The cause has not been looked into for these parameters.")
+        sentences.append("The cause has not been investigated for these parameters.")
     return " ".join(sentences)
 
 
@@ -149,7 +149,8 @@ def _farthest(values: pl.DataFrame, claim: Entry) -> str:
     farthest = max(rows, key=lambda row: _miss(row["value"], claim))
     place = ", ".join(farthest[name] for name in values.columns if name != "value" and values[name].n_unique() > 1)
     close = sum(verdict([row["value"]], claim) == "holds" for row in rows)
-    return f"Close: {close} of {len(rows)}. Farthest: {_UNITS[claim['unit']].show(farthest['value'])} ({place})."
+    value = _UNITS[claim["unit"]].show(farthest["value"])
+    return f"Values close to the paper's: {close} of {len(rows)}. The farthest is {value} ({place})."
 
 
 def _light_load(setup: Setup) -> str | None:
@@ -160,4 +161,4 @@ def _light_load(setup: Setup) -> str | None:
 
 
 def _also_when_matched(setup: Setup) -> str:
-    return f"{_light_load(setup) or ''} But see the matched point, where it does not hold either.".lstrip()
+    return f"{_light_load(setup) or ''} It does not hold at the matched load either.".lstrip()

@@ -1,4 +1,4 @@
-"""One figure of the paper, regenerated; or one study that goes beyond it."""
+"""One figure of the paper or one study beyond it, and what it rests on, in words."""
 
 import platform
 from functools import cached_property
@@ -25,11 +25,27 @@ from cascade.profiles.deployment import deploy
 FORMAT_VERSION = 1
 
 _LIBRARIES = ("numba", "numpy", "polars", "altair")
+_LOAD_OF_POINT = {
+    "matched": "at a load matched to the paper's FCFS violation rate",
+    "as-stated": "at the as-stated load of each trace",
+}
 _QUICK_STUDY_DURATION_S = 300  # a study has many times the runs of a figure
 
 
 class Figure:
-    """Runs what the named figure needs, or finds it in the cache. The parameters are those of its notebook."""
+    """One figure of the paper, or one study beyond it, with its chart, its numbers and its conclusion.
+
+    Creating it runs the simulations that it needs, or finds them in the cache. In a notebook it shows what it rests
+    on: the traces, the deployment and the load. A list may also be given as names with commas between them.
+
+    Args:
+        name: The name of its notebook, such as `fig14_load`, `tables` or `study_ablation`.
+        **parameters: Those of its notebook. `models`, `traces` and `policies` are lists, and the first policy is the
+            baseline of every ratio. `operating_point` is `matched`, the load calibrated to the paper's FCFS violation
+            rate, or `as-stated`, each trace's own rate. `seeds` is a count or a list. `quick` plays only the start of
+            each trace. `backend` is `native` or `vidur`. `overrides` maps other `Scenario` fields to their values.
+            `scheduler` is the address of a Dask scheduler.
+    """
 
     def __init__(self, name: str, **parameters: Any) -> None:
         if name not in RECIPES:
@@ -46,21 +62,23 @@ class Figure:
 
     @property
     def table(self) -> pl.DataFrame:
-        """Means over the seeds. The columns that end in `_low` and `_high` bound their 95% intervals."""
+        """A Polars table of means over the seeds. Columns that end in `_low` and `_high` bound their 95% intervals."""
         return self._numbers.table
 
     @property
     def numbers(self) -> Listing:
-        """The table, to read."""
+        """The same table formatted for reading, with units, and with the intervals in brackets."""
         return list_numbers(self.table)
 
     @cached_property
     def chart(self) -> marks.Chart:
+        """The Altair chart, whose subtitle says what it rests on."""
         subtitle = _subtitle(self._setup, self._recipe)
         return marks.finished(self._recipe.draw(self._numbers, self._setup), self._recipe.title, subtitle)
 
     @property
     def conclusion(self) -> str:
+        """A few sentences that sum up the table, computed from its numbers."""
         return self._recipe.conclude(self.table, self._setup)
 
     @property
@@ -74,7 +92,7 @@ class Figure:
 
         header = ("Claim", "Operating point", "Paper", "Ours", "Verdict", "cascade-literal", "Why")
         return Listing(
-            header, list(map(row, self._entries)), "The paper's text has no number of its own for these runs."
+            header, list(map(row, self._entries)), "The paper's text makes no numeric claim about these runs."
         )
 
     def save(self, folder: storage.PathLike) -> None:
@@ -107,8 +125,8 @@ class Figure:
 
     def _csv(self, table: pl.DataFrame) -> bytes:
         """Each row says what it rests on, since a table travels without its page."""
-        stand_ins = [self._setup.trace_label(trace) for trace in self._setup.traces if self._setup.is_stand_in(trace)]
-        origin = {"stand_in": pl.col("trace").is_in(stand_ins) if "trace" in table else pl.lit(bool(stand_ins))}
+        synthetic = [self._setup.trace_label(trace) for trace in self._setup.traces if self._setup.is_synthetic(trace)]
+        origin = {"stand_in": pl.col("trace").is_in(synthetic) if "trace" in table else pl.lit(bool(synthetic))}
         if self._recipe.has_operating_point:
             point = {} if self._recipe.own_load else {"operating_point": pl.lit(self._setup.operating_point)}
             origin |= {**point, "quick": pl.lit(self._setup.quick)}
@@ -139,7 +157,7 @@ def _describe(setup: Setup, recipe: Recipe) -> dict[str, str]:
             + (f" Overrides: {changed}." if changed else "")
         ),
         "Assumed figures": f"{', '.join(deployment.assumed) or 'none'}.",
-        "Operating point": "It does not bear on this page.",
+        "Operating point": "The load has no effect on this page.",
     }
     if recipe.has_operating_point:
         lines |= {
@@ -167,7 +185,7 @@ def _subtitle(setup: Setup, recipe: Recipe) -> list[str]:
     if not recipe.has_operating_point:
         return [f"{first}.", caveat]
     factors = span(pl.Series([cluster.load for cluster in clusters(setup).values()]), "{:.3g}×".format)
-    point = recipe.own_load or f"at the {setup.operating_point} operating point (load factor {factors})"
+    point = recipe.own_load or f"{_LOAD_OF_POINT[setup.operating_point]} (load factor {factors})"
     return [f"{first}, {point}.", f"{_runs(setup)}. {caveat}"]
 
 
@@ -182,7 +200,7 @@ def _traces(setup: Setup, most_named: int = 100) -> str:
 
 
 def _kind(setup: Setup, trace: str) -> str:
-    if setup.is_stand_in(trace):
+    if setup.is_synthetic(trace):
         return STAND_IN
     if trace not in catalog.trace_names():
         return "recorded trace" if trace in catalog.public_trace_names() else "trace file"
@@ -191,16 +209,17 @@ def _kind(setup: Setup, trace: str) -> str:
 
 def _operating_point(setup: Setup, recipe: Recipe) -> str:
     if recipe.own_load:
-        return f"It only sizes the clusters and starts the searches. The runs are {recipe.own_load}."
+        return f"It only sizes the clusters and gives each search its first load. The runs are {recipe.own_load}."
     found = "; ".join(
         f"{setup.model_label(model)} {load.factor:g}× "
         f"({numbers.percent(load.fcfs_violation_rate)} of {setup.trace_label(trace)})"
         for (model, trace), load in loads(setup).items()
     )
     if setup.operating_point == "as-stated":
-        return f"as-stated: every trace at its own rate. The load, and what FCFS violates: {found}."
+        return f"as-stated: every trace at its own rate. The load factors, with FCFS's violation rates, are: {found}."
     return (
-        f"matched: the load at which FCFS violates about {paper_violation_rate():.0%}, as in the paper: {found}. "
+        f"matched: the load is calibrated to the paper's FCFS violation rate of about {paper_violation_rate():.0%}. "
+        f"The load factors, with FCFS's violation rates, are: {found}. "
         "A goodput ratio at this point is largely set by that choice."
     )
 
@@ -227,5 +246,5 @@ def _runs(setup: Setup) -> str:
     window += ", on Vidur" if setup.is_on_vidur else ""
     seeds = max(map(setup.seeds_for, setup.traces), key=len)
     if len(seeds) == 1:
-        return f"{window}; one run a point, so no intervals"
+        return f"{window}; one run for each point, so no intervals"
     return f"{window}; means of {len(seeds)} seeds, with 95% intervals"

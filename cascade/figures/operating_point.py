@@ -129,7 +129,8 @@ def _next_load(rates: dict[float, float], model: str, trace: str) -> float | Non
     guess = math.sqrt(max(light) * min(heavy)) if light and heavy else max(light) * 2 if light else min(heavy) / 2
     if not 1 / _FARTHEST_LOAD <= guess <= _FARTHEST_LOAD:
         raise CascadeError(
-            f"No load makes FCFS violate {paper_violation_rate():.0%} of {trace} on {model}: it violates "
-            f"{min(rates.values()):.0%} to {max(rates.values()):.0%}. Set operating_point to as-stated."
+            f"No load makes FCFS miss the SLO for {paper_violation_rate():.0%} of {trace} on {model}, as it does in "
+            f"the paper. It misses {min(rates.values()):.0%} to {max(rates.values()):.0%} at the loads that were "
+            "tried. Set operating_point to as-stated to play the trace at its own rate."
         )
     return None if _rounded(guess) in rates else _rounded(guess)

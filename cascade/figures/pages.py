@@ -65,7 +65,7 @@ def read_manifest(folder: Path, name: str) -> Manifest:
     manifest = storage.read_json_object(path)
     storage.check_format_version(manifest.get("format_version"), FORMAT_VERSION, path)
     for key in {"figure", "title", "setting", "conclusion", "claims", "versions"} - manifest.keys():
-        raise CascadeError(f"{path} is damaged: it has no {key}.")
+        raise CascadeError(f"{path} is damaged: it has no {key}. Run `cascade figures {name}` to write it again.")
     return manifest
 
 

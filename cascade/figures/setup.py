@@ -65,8 +65,8 @@ class Setup(BaseModel):
         return "cascade" if "cascade" in self.policies else self.policies[-1]
 
     @property
-    def has_stand_ins(self) -> bool:
-        return any(map(self.is_stand_in, self.traces))
+    def has_synthetic_traces(self) -> bool:
+        return any(map(self.is_synthetic, self.traces))
 
     @property
     def paper_traces(self) -> PaperTraces:
@@ -80,7 +80,7 @@ class Setup(BaseModel):
         seeds = self.seeds or tuple(range(1 if self.quick or self.is_on_vidur else _FULL_SEEDS))
         return seeds if depends_on_seed(self.scenario(self.models[0], trace)) else seeds[:1]
 
-    def is_stand_in(self, trace: str) -> bool:
+    def is_synthetic(self, trace: str) -> bool:
         return is_synthetic(trace, self.paper_traces)
 
     def scenario(self, model: str, trace: str) -> Scenario:
@@ -107,7 +107,7 @@ class Setup(BaseModel):
         elif isinstance(value, os.PathLike):
             value = [value]
         if not isinstance(value, Sequence) or not value:
-            raise ValueError(f"{info.field_name}: should be a list of one or more, not {value!r:.80}.")
+            raise ValueError(f"{info.field_name} should be a list of one or more values, not {value!r:.80}.")
         return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
 
     @field_validator("models", "traces", "policies", "seeds")

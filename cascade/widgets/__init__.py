@@ -1,4 +1,4 @@
-"""Widgets for any notebook, one line each. They need the `lab` extra, and no network."""
+"""Interactive widgets that work in any notebook, without a network. They need the `lab` extra."""
 
 import importlib.util
 

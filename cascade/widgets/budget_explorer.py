@@ -18,7 +18,13 @@ _SPEEDS = (0.1, 0.2, 0.5, 1, 1.5, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 4
 
 
 class BudgetExplorer(Panel):
-    """Sliders for one request on an instance of the scenario's model and hardware."""
+    """Shows how Cascade spends one request's latency budget, with sliders for the request and its instance.
+
+    `controls` has each slider by name, and `decision` has what Cascade chooses at their present values.
+
+    Args:
+        scenario: Gives the model and the hardware of the instance. The default is `Scenario()`.
+    """
 
     decision: Decision
 
@@ -31,7 +37,7 @@ class BudgetExplorer(Panel):
         self._redraw()
         deployment = self._model.deployment
         model = deployment.served_model or f"{scenario.model} on {scenario.hardware}"
-        note = f"One instance of {model}, with idle links. Recomputation is the cautious estimate of Eq. 3."
+        note = f"One instance of {model}, with idle links. The time to recompute is the estimate of Eq. 3."
         note += " The starting NVMe speed is assumed." * ("nvme_gb_per_s" in deployment.assumed)
         footer = ipywidgets.HTML(paragraph(note, "font-size:smaller"))
         super().__init__([grid(self.controls.values()), self._verdict, self.canvas.widget, footer])
@@ -63,7 +69,7 @@ def _sliders(scenario: Scenario, model: OneRequest) -> dict[str, Any]:
         "hbm_tokens": tokens("Prefix in HBM", 1 / 64),
         "dram_tokens": tokens("then in DRAM", 1 / 32),
         "nvme_tokens": tokens("then on NVMe", 3 / 16),
-        "decodes": slider(ipywidgets.IntSlider, "Load, decodes", decodes // 2, 0, decodes, 1, "d"),
+        "decodes": slider(ipywidgets.IntSlider, "Running decodes", decodes // 2, 0, decodes, 1, "d"),
         "waited_s": slider(real, "Waited, s", 0.5, 0, 30, 0.05, ".2f"),
         "ttft_slo_s": slider(real, "TTFT target, s", 5, 0.1, 30, 0.1, ".1f"),
         "guardband": slider(real, "Guardband γ", guardband, 1, max(3, guardband), 0.01, ".2f"),
@@ -78,9 +84,11 @@ def _sliders(scenario: Scenario, model: OneRequest) -> dict[str, Any]:
 
 def _verdict(decision: Decision) -> str:
     left_s, cached = decision.budget_left_s, decision.restore_all.restored_tokens
-    choice = f"restores {count(decision.chosen.restored_tokens)} of the {count(cached)} tokens below HBM"
+    choice = f"restores {count(decision.chosen.restored_tokens)} of its {count(cached)} tokens cached below HBM"
     outcome = f"has {duration(left_s)} to spare" if left_s >= 0 else f"is {duration(-left_s)} over its target"
-    return f"Tier-{decision.tier}. It {choice if cached else 'has nothing to restore'}, and {outcome}."
+    return (
+        f"The request is in Tier-{decision.tier}. It {choice if cached else 'has nothing to restore'}, and {outcome}."
+    )
 
 
 def _datasets(situation: Situation, decision: Decision) -> Datasets:

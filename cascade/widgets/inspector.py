@@ -21,7 +21,14 @@ _WINDOW_S = 60.0
 
 
 class Inspector(Panel):
-    """A request is shown beside what it gets under the policy `against`: by default `fcfs`, or else `cascade`."""
+    """Lists the requests of a run that missed their SLO, and explains the one that you pick.
+
+    It plays the run again with an event log, and can save that log for Perfetto. `controls` has each control by name.
+
+    Args:
+        result: The run to inspect.
+        against: Another policy to show the same request under. The default is `fcfs`, or `cascade` for a run of `fcfs`.
+    """
 
     def __init__(self, result: Result, against: str | None = None) -> None:
         if not isinstance(result, Result):
@@ -50,7 +57,7 @@ class Inspector(Panel):
             ),
         }
         self.export = ipywidgets.Button(
-            description="Save for Perfetto", tooltip="The whole cluster, from this request's arrival"
+            description="Save for Perfetto", tooltip="Save a timeline of the cluster from this request's arrival"
         )
         self._saved, self._text, self.canvas = ipywidgets.HTML(), ipywidgets.HTML(), Canvas(drawing.template)
         self.message = self._background.message
@@ -75,7 +82,7 @@ class Inspector(Panel):
 
     @property
     def explanation(self) -> Explanation | None:
-        """The one on show, once any work under way has ended."""
+        """The explanation on display. Reading it waits for any work in progress."""
         self._background.wait()
         self._exports.wait()
         return self._explanation

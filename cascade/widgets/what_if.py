@@ -39,7 +39,15 @@ _HEADLINES = {
 
 
 class WhatIf(Panel):
-    """Starts from the scenario, or from what `cascade run` shows. Every change runs again, in the background."""
+    """Compares policies on one cluster, and simulates again in the background whenever a control changes.
+
+    A run can be pinned, to compare later ones with it. SLO targets that would be derived are derived from the starting
+    scenario's deployment, so that no other control moves them. `controls` has each control by name.
+
+    Args:
+        scenario: The scenario to start from. The default is the one that `cascade run` shows.
+        policies: The names of the policies that are ticked at the start.
+    """
 
     def __init__(self, scenario: Scenario | None = None, policies: Iterable[str] = ("fcfs", "cascade")) -> None:
         base = scenario or Scenario.load_file(locations.DATA / "scenarios" / "first_run.yaml")
@@ -80,17 +88,19 @@ class WhatIf(Panel):
 
     @property
     def comparison(self) -> Comparison | None:
-        """The results on show, once any run under way has ended."""
+        """The results on display. Reading them waits for any run in progress."""
         self._background.wait()
         return self._runs[NOW].comparison if NOW in self._runs else None
 
     @property
     def command(self) -> str:
+        """The `cascade run` command that reproduces the results on display."""
         self._background.wait()
         return str(self._command.value)
 
     @property
     def yaml(self) -> str:
+        """The scenario on display, with the last ticked policy, as the text of a scenario file."""
         self._background.wait()
         return str(self._yaml.value)
 
@@ -147,7 +157,7 @@ def _headlines(runs: dict[str, Run], policies: tuple[str, ...]) -> Page:
 
 def _run_policies(scenario: Scenario, policies: Sequence[str], report: Report) -> Run:
     if not policies:
-        raise CascadeError("Tick at least one policy.")
+        raise CascadeError("No policy is ticked, so there is nothing to run. Tick at least one.")
     deployment = deploy(scenario)
     # As a sweep loads it, so that a file is read again only if it has changed.
     trace = Job("", scenario, Keys().trace_checksum(scenario)).load_trace()

@@ -17,11 +17,11 @@ from cascade.widgets.parts import LABEL, grid, on_change
 
 # Left blank, each of these is worked out, and its box shows what it came to.
 _OPTIONAL = {
-    "duration_s": "First seconds",
+    "duration_s": "Duration, s",
     "guardband": "Guardband γ",
     "hbm_kv_tokens": "HBM, tokens",
-    "dram_gb": "DRAM, GB a node",
-    "nvme_gb": "NVMe, GB a node",
+    "dram_gb": "DRAM, GB per node",
+    "nvme_gb": "NVMe, GB per node",
     "nvme_gb_per_s": "NVMe, GB/s",
 }
 _TARGETS = {"ttft_s": "TTFT", "tpot_s": "TPOT"}
@@ -129,7 +129,7 @@ def _field_controls(base: Scenario) -> dict[str, Any]:
         "file": _box("or your file", None, "its path"),
         "model": menu("Model", catalog.model_names(), base.model),
         "hardware": menu("Hardware", catalog.hardware_names(), base.hardware),
-        "tensor_parallel": menu("GPUs an instance", (1, 2, 4, 8), base.tensor_parallel),
+        "tensor_parallel": menu("GPUs per instance", (1, 2, 4, 8), base.tensor_parallel),
         "instances": ipywidgets.IntSlider(
             base.instances, min=1, max=max(32, 2 * base.instances), description="Instances", **sliding
         ),

@@ -8,6 +8,7 @@ import pytest
 from chromium import PATIENCE_MS, cascade_lab, chart_of, slider_of, wait_for_another_chart
 from playwright.sync_api import expect
 
+pytestmark = pytest.mark.slow
 expect.set_options(timeout=PATIENCE_MS)
 
 
@@ -36,9 +37,9 @@ def show(lab, request):
 
 def test_the_budget_explorer(show):
     page = show("cascade.widgets.BudgetExplorer()")
-    verdict = page.get_by_text("tokens below HBM")
+    verdict = page.get_by_text("tokens cached below HBM")
     text, chart = verdict.inner_text(), chart_of(page)
-    assert text.startswith("Tier-1. It restores")
+    assert text.startswith("The request is in Tier-1. It restores")
     slider_of(page, "Waited, s").press("ArrowRight")
     wait_for_another_chart(page, chart)
     expect(verdict).not_to_have_text(text)
@@ -46,7 +47,7 @@ def test_the_budget_explorer(show):
 
 
 def test_the_what_if(show):
-    page = show("cascade.widgets.WhatIf()")
+    page = show("cascade.widgets.WhatIf(cascade.Scenario(load=1.5, duration_s=120))")
     fcfs = page.locator("tr", has=page.get_by_text("fcfs", exact=True))
     page.get_by_role("button", name="Pin this run").click()
     expect(page.locator(".vega-embed svg")).to_contain_text("pinned")
@@ -66,9 +67,7 @@ def test_the_what_if(show):
 
 
 def test_the_inspector(show, lab):
-    page = show(
-        'cascade.widgets.Inspector(cascade.simulate(cascade.Scenario(load=1.2, duration_s=2400, policy="fcfs")))'
-    )
+    page = show('cascade.widgets.Inspector(cascade.simulate(cascade.Scenario(load=2, duration_s=120, policy="fcfs")))')
     verdict, menu = page.get_by_text("Its first token came after"), page.get_by_label("Violation")
     text, chart = verdict.inner_text(), chart_of(page)
     number = menu.locator("option").nth(20).inner_text().partition(":")[0]

@@ -5,7 +5,7 @@ import polars as pl
 
 from cascade import catalog
 from cascade.charts import marks
-from cascade.charts.labels import duration, index, percent, ratio
+from cascade.charts.labels import duration, index, ratio
 from cascade.charts.marks import Chart
 from cascade.figures.capacities import OVERLOAD, Case, capacities, cases_of, geometric_mean, overloaded
 from cascade.figures.recipe import QWEN, Numbers, Recipe, by_policy, span
@@ -63,7 +63,7 @@ class FairCapacity(Recipe):
             f"As a geometric mean, fair capacity against {setup.baseline} is {means('own')}. "
             + (f"At each fixed-chunk policy's best chunk size it is {best}. " if (best := means("best")) else "")
             + "The measure counts requests, not tokens or classes: at its own fair capacity, the share of output "
-            f"tokens within SLO is {by_policy(last, 'goodput_share')}. The worst-served class violates "
+            f"tokens within SLO is {by_policy(last, 'goodput_share')}. The violation rate of the worst-served class is "
             f"{by_policy(last, 'worst_class_violation_rate')}."
         )
 
@@ -99,7 +99,8 @@ class Overload(Recipe):
             f"{by_policy(means, 'goodput_share')}. Jain's index is {by_policy(means, 'jain_index', index)}. "
             f"The median wait in Tier-2 is {by_policy(last_two, 'tier2_wait_p50_s', duration)}. "
             f"TPOT at p99 is {by_policy(last_two, 'tpot_p99_s', duration)}. "
-            f"The worst-served class violates {by_policy(last_two, 'worst_class_violation_rate', percent)}."
+            "The violation rate of the worst-served class is "
+            f"{by_policy(last_two, 'worst_class_violation_rate')}."
         )
 
 

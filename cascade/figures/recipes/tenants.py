@@ -25,7 +25,7 @@ _FLOODER = {"no flood": 1, "flood": 5}  # times its usual load
 class Tenants(Recipe):
     name = "study_tenants"
     title = "Study. One tenant floods the cluster"
-    use_of_traces = "Conversations dealt at random to four tenants, from "
+    use_of_traces = "Conversations assigned at random to four tenants, from "
 
     def tabulate(self, setup: Setup) -> Numbers:
         by_trace: dict[tuple[object, ...], list[tuple[dict[str, object], Scenario]]] = {}

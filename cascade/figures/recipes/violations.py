@@ -90,7 +90,8 @@ class ByLength(Recipe):
             short=pl.first("violation_rate"), long=pl.last("violation_rate")
         )
         return (
-            f"The shortest prompts violate {by_policy(ends, 'short')}. The longest violate {by_policy(ends, 'long')}."
+            f"The violation rate of the shortest prompts is {by_policy(ends, 'short')}. "
+            f"That of the longest is {by_policy(ends, 'long')}."
         )
 
     def measure(self, table: pl.DataFrame, subject: str) -> Measures:
