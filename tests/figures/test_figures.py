@@ -9,30 +9,37 @@ import pytest
 
 import cascade
 from cascade import catalog
+from cascade.backends.experiment import prepare
+from cascade.charts.rendering import as_svg, specification
 from cascade.figures.claims import verdict
 from cascade.figures.operating_point import clusters, offered_work
-from cascade.figures.plan import FIGURES
+from cascade.figures.plan import FIGURES, STUDIES, notebooks_in
 from cascade.figures.recipe import leads
 from cascade.figures.recipes import RECIPES
-from cascade.figures.runs import over_seeds, t_quantile, with_goodput_ratio
+from cascade.figures.runs import over_seeds, scenarios, t_quantile, with_goodput_ratio
 from cascade.figures.setup import Setup
 
 NAMES = sorted(path.stem for path in FIGURES.glob("*.ipynb"))
-SMALL = {"models": "llama3-70b", "overrides": {"duration_s": 200}, "seeds": 1}
+SMALL = {"models": "llama3-70b", "overrides": {"duration_s": 100}, "seeds": 1}
+MARKED_UP = "=<b>mine.csv"  # a formula in a spreadsheet, and a tag on a page
 
 
-@pytest.fixture
-def own_trace(table_trace):
+@pytest.fixture(scope="module")
+def own_trace(tmp_path_factory):
+    """One file for the module, so that the figures share its runs."""
     rows = (
-        (index / 4, 300 + 1013 * index % 12_000, 2 + index % 90, "=batch" if index % 3 else "<b>chat")
-        for index in range(1500)
+        f"{index / 4},{300 + 1013 * index % 12_000},{2 + index % 90},{'=batch' if index % 3 else '<b>chat'}"
+        for index in range(400)
     )
-    return table_trace(*rows)
+    path = tmp_path_factory.mktemp("user") / MARKED_UP
+    path.write_text("\n".join(["arrival_s,input_tokens,output_tokens,class", *rows]))
+    return path
 
 
 def test_every_figure_of_the_paper_has_a_notebook():
     assert [name[3:5] for name in NAMES[:-1]] == [f"{number:02}" for number in (1, 4, 5, *range(7, 17))]
     assert NAMES[-1] == "tables"
+    assert list(RECIPES) == sorted(notebooks_in([FIGURES, STUDIES]))
 
 
 @pytest.mark.parametrize(("degrees", "published"), [(1, 12.706), (2, 4.303), (9, 2.262), (100, 1.984)])
@@ -107,7 +114,7 @@ def test_other_traces_get_mixeds_work_on_each_instance():
     mixed, *others = work_each("matched")
     assert others == pytest.approx([mixed] * 2, rel=0.01)
     mixed, *others = work_each("as-stated")
-    assert all(0 < work <= mixed for work in others)
+    assert [mixed / 2 < work <= mixed for work in others] == [True, True]  # rounding up never doubles a cluster
 
 
 def test_a_chart_states_the_load_that_ran_and_what_is_assumed():
@@ -136,8 +143,10 @@ def test_a_trace_that_no_load_saturates(table_trace):
 
 
 def test_a_figures_numbers_are_the_simulations():
-    figure = cascade.Figure("fig12_by_length", **SMALL, policies="sjf", operating_point="as-stated", traces="mixed")
-    scenario = cascade.Scenario(model="llama3-70b", instances=6, duration_s=200, policy="sjf")
+    figure = cascade.Figure("fig12_by_length", **SMALL, policies="sjf")
+    (cluster,) = clusters(Setup.checked(SMALL)).values()
+    scenario = cascade.Scenario(model="llama3-70b", instances=6, duration_s=100, policy="sjf", load=cluster.load)
+    assert figure.table["violation_rate"].n_unique() > 3
     assert figure.table["violation_rate"].to_list() == cascade.simulate(scenario).summary["violation_rate_by_length"]
 
 
@@ -156,31 +165,58 @@ def test_figure_7_is_exact_on_an_idle_cluster(table_trace):
     ).table
     errors_s = table["mean_absolute_error_s"].to_list()
     assert errors_s[:3] == pytest.approx([0, 0, 0], abs=1e-9)
-    assert 0 < errors_s[3] != errors_s[4] > 0
+    assert min(errors_s[3:]) > 1e-3  # these two assume a busy instance
+    assert table["underestimate_rate"].to_list()[3:] == [0, 0]
+
+
+def test_every_run_of_a_cluster_has_the_same_derived_targets():
+    def chunks(cluster):
+        return [({}, cluster.replace(chunk_size=size)) for size in (256, 2048)]
+
+    setup = Setup.checked(
+        {**SMALL, "models": "qwen3-32b", "policies": "fcfs", "seeds": 2, "operating_point": "as-stated"}
+    )
+    (cluster,) = clusters(setup).values()
+    targets = prepare(cluster).targets
+    assert prepare(cluster.replace(chunk_size=256)).targets != targets != prepare(cluster.replace(seed=1)).targets
+    assert [prepare(scenario).targets for _, scenario in scenarios(setup, chunks)] == [targets] * 4
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_figure_takes_other_models_policies_and_the_users_own_file(name, own_trace, tmp_path):
-    parameters = {
-        "models": "qwen3-32b,llama3-70b",
-        "traces": [own_trace, "reasoning"],
-        "policies": "sjf,edf",
-        "seeds": 2,
-    }
-    figure = cascade.Figure(name, **parameters, overrides={"duration_s": 200})
+def test_a_figure_takes_several_models_traces_and_seeds(name, own_trace):
+    figure = cascade.Figure(
+        name,
+        models="qwen3-32b,llama3-70b",
+        traces=[own_trace, "reasoning"],
+        policies="sjf",
+        seeds=2,
+        operating_point="as-stated",
+        overrides={"duration_s": 100},
+    )
+    drawn = as_svg(specification(figure.chart)).decode()
+    assert [text for text in ("qwen3-32b", "llama3-70b", "reasoning (synthetic trace)") if text not in drawn] == []
+    if intervals := [column for column in figure.table.columns if column.endswith("_low")]:
+        known = figure.table.group_by("trace").agg(pl.col(intervals[0]).is_not_null().any())
+        assert dict(known.rows()) == {MARKED_UP: False, "reasoning": True}
+    else:
+        assert not RECIPES[name].has_operating_point
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_figure_of_the_users_own_file_shows_its_name_as_text(name, own_trace, tmp_path):
+    figure = cascade.Figure(name, models="qwen3-32b", traces=own_trace, policies="sjf,edf")
     figure.save(tmp_path)
-    assert "trace.csv (trace file)" in repr(figure)
-    assert "reasoning (synthetic trace)" in (tmp_path / f"{name}.svg").read_text()
-    assert "<b>" not in figure.numbers._repr_html_()
-    cells = [cell for row in csv.reader((tmp_path / f"{name}.csv").read_text().splitlines()) for cell in row]
-    assert not any(cell.startswith("=") for cell in cells)
-    if "violation_rate_low" in figure.table:
-        known = figure.table.group_by("trace").agg(pl.col("violation_rate_low").is_not_null().any())
-        assert dict(known.rows()) == {"trace.csv": False, "reasoning": True}
+    assert f"{MARKED_UP} (trace file)" in repr(figure)
+    pages = [figure._repr_html_(), (tmp_path / f"{name}.svg").read_text()]
+    if name != "fig04_deep_tier":  # whose table is of one synthetic request
+        pages.append(figure.numbers._repr_html_())
+        cells = {cell for row in csv.reader((tmp_path / f"{name}.csv").read_text().splitlines()) for cell in row}
+        assert (f"'{MARKED_UP}" in cells, [cell for cell in cells if cell.startswith("=")]) == (True, [])
+    assert [("<b>" in page, "=&lt;b&gt;mine.csv" in page) for page in pages] == [(False, True)] * len(pages)
 
 
 def test_classes_show_as_typed(own_trace, tmp_path):
-    figure = cascade.Figure("fig16_attainment", **SMALL, traces=own_trace)
+    figure = cascade.Figure("fig16_attainment", models="qwen3-32b", traces=own_trace)
     figure.save(tmp_path)
     assert "&lt;b&gt;chat" in figure.numbers._repr_html_()
     assert set(pl.read_csv(tmp_path / "fig16_attainment.csv")["class"]) == {"'=batch", "<b>chat"}

@@ -10,12 +10,13 @@ import nbformat
 import pytest
 
 from cascade import CascadeError
+from cascade.cli.app import main
 from cascade.figures.build import build
 from cascade.figures.pages import write_index
 from cascade.figures.plan import FIGURES, Task, plan
 
 HOSTILE_CLASS = "<img src=x onerror=document.title=1>|*$a$*"
-SMALL = ["-p", "models", "llama3-70b", "-p", "overrides", "{duration_s: 200}"]
+SMALL = ["-p", "models", "llama3-70b", "-p", "overrides", "{duration_s: 100}"]
 
 
 def figures(*arguments, **options):
@@ -25,9 +26,9 @@ def figures(*arguments, **options):
 
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
-    """Two runs into one folder: a stand-in with intervals, then the user's own file."""
+    """Two runs into one folder: a synthetic trace with intervals, then the user's own file."""
     folder = tmp_path_factory.mktemp("user")
-    rows = (f"{index / 4},{300 + 1013 * index % 9000},20,{HOSTILE_CLASS}" for index in range(700))
+    rows = (f"{index / 4},{300 + 1013 * index % 9000},20,{HOSTILE_CLASS}" for index in range(300))
     (folder / "mine.csv").write_text("\n".join(["arrival_s,input_tokens,output_tokens,class", *rows]))
     first = figures(
         "fig12", *SMALL, "-p", "seeds", "2", "-p", "quick", "false", "-p", "policies", "fcfs,cascade", cwd=folder
@@ -41,6 +42,7 @@ def reports(tmp_path_factory):
     return folder / "reports"
 
 
+@pytest.mark.slow
 def test_a_figure_gets_every_file_and_the_scorecard_keeps_both_runs(reports):
     endings = {path.suffix for path in reports.glob("fig12_by_length.*")}
     assert endings == {".html", ".ipynb", ".png", ".svg", ".csv", ".json"}
@@ -56,10 +58,11 @@ def test_a_figure_gets_every_file_and_the_scorecard_keeps_both_runs(reports):
     assert all(entry["claim"] in (reports / "README.md").read_text() for entry in entries)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("page", "texts"),
     [
-        ("index.html", ["holds", "differs", "cascade-literal", "synthetic stand-ins", "largely set by that choice"]),
+        ("index.html", ["holds", "differs", "cascade-literal", "traces are synthetic", "largely set by that choice"]),
         ("fig12_by_length.html", ["synthetic trace", "matched: the load", "2 seeds", "Versions: cascade"]),
         ("fig16_attainment.html", ["mine.csv (trace file)", "as-stated: every trace", HOSTILE_CLASS]),
     ],
@@ -90,14 +93,17 @@ def test_a_page_shows_whole_with_no_network(reports, browser, page, texts):
         (["-p", "seeds"], "Give seeds once, with a value"),
     ],
 )
-def test_a_mistake_is_an_error_before_anything_runs(arguments, message, tmp_path):
-    done = figures(*arguments, cwd=tmp_path)
-    assert done.returncode == 2
-    assert message in done.stderr
-    assert done.stderr.count("\n") == 1
+def test_a_mistake_is_an_error_before_anything_runs(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["cascade", "figures", *arguments])
+    with pytest.raises(SystemExit, match=r"^2$"):
+        main()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_failing_notebook_leaves_the_other_reports_and_a_status(tmp_path, table_trace):
     """No load saturates two requests, which stops Figure 12 and does not bear on Figure 4."""
     trace = table_trace((0, 100, 2), (1, 100, 2))
@@ -109,6 +115,7 @@ def test_a_failing_notebook_leaves_the_other_reports_and_a_status(tmp_path, tabl
     assert [path.name for path in (tmp_path / "out").glob("fig12*")] == ["fig12_by_length.failed.ipynb"]
 
 
+@pytest.mark.slow
 def test_a_kernel_that_dies_leaves_the_figures_last_report(reports, tmp_path):
     out = shutil.copytree(reports, tmp_path / "out")
     notebook = nbformat.read(FIGURES / "fig12_by_length.ipynb", as_version=4)
@@ -132,15 +139,20 @@ def test_a_version_1_figure_is_still_indexed(tmp_path):
     assert json.loads((tmp_path / "scorecard.json").read_text()) == stored["claims"] != []
 
 
+@pytest.mark.slow
 def test_nbval_fails_when_a_result_changes(tmp_path):
     """Only the chart is kept, whose picture nbval ignores: its digest must give the change away."""
     shutil.copy(FIGURES.parent / "conftest.py", tmp_path)
+    (folder := tmp_path / "figures").mkdir()
     notebook = nbformat.read(FIGURES / "fig04_deep_tier.ipynb", as_version=4)
     del notebook.cells[3:]
-    nbformat.write(notebook, tmp_path / "same.ipynb")
+    nbformat.write(notebook, folder / "same.ipynb")
     notebook.cells[1].source = notebook.cells[1].source.replace("overrides = {}", "overrides = {'nvme_gb_per_s': 12.1}")
-    nbformat.write(notebook, tmp_path / "changed.ipynb")
+    nbformat.write(notebook, folder / "changed.ipynb")
+    notebook.cells = [nbformat.v4.new_code_cell("assert figure")]  # a name from the others, whose kernel it shares
+    nbformat.write(notebook, folder / "undefined.ipynb")
     command = [sys.executable, "-m", "pytest", "--nbval", "--nbval-current-env", "-v", "-p", "no:cacheprovider"]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False).stdout
-    assert "1 failed, 3 passed" in output
-    assert "FAILED changed.ipynb::Cell 1" in output
+    assert "2 failed, 3 passed" in output
+    assert "FAILED figures/changed.ipynb::Cell 1" in output
+    assert "name 'figure' is not defined" in output

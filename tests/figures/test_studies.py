@@ -6,11 +6,13 @@ import polars as pl
 import pytest
 
 import cascade
+from cascade.figures import capacities
 from cascade.figures.capacities import CHUNK_SIZES
 from cascade.figures.operating_point import clusters
 from cascade.figures.plan import STUDIES, plan
 from cascade.figures.recipes.capacity import CarryOver
 from cascade.figures.setup import Setup
+from cascade.runs.capacity import search
 from cascade.traces import public
 
 NAMES = sorted(path.stem for path in STUDIES.glob("*.ipynb"))
@@ -22,8 +24,26 @@ def cluster():
     return clusters(Setup.checked(SMALL))["llama3-70b", "mixed"]
 
 
+@pytest.fixture(scope="module")
+def own_trace(tmp_path_factory):
+    """One file for the module, so that the studies share its runs. Its targets are derived."""
+    rows = (f"{at / 4},{300 + 1013 * at % 12_000},{2 + at % 90}" for at in range(300))
+    path = tmp_path_factory.mktemp("user") / "trace.csv"
+    path.write_text("\n".join(["arrival_s,input_tokens,output_tokens", *rows]))
+    return path
+
+
+def targets_of(scenario, **changes):
+    return cascade.simulate(scenario.replace(**changes)).provenance["slo"]
+
+
 def summary_of(scenario, **changes):
     return cascade.simulate(scenario.replace(**changes)).summary
+
+
+def passes(scenario, **changes):
+    summary = summary_of(scenario, **changes)
+    return summary["violation_rate"] <= 0.1 and max(summary["violation_rate_by_length"]) <= 0.2
 
 
 def test_the_command_takes_a_study_by_name_or_a_whole_group():
@@ -36,17 +56,44 @@ def test_the_command_takes_a_study_by_name_or_a_whole_group():
 
 
 def test_each_capacity_passes_and_no_other_chunk_size_goes_much_further(cluster):
-    def passes(**changes):
-        summary = summary_of(cluster, **changes)
-        return summary["violation_rate"] <= 0.1 and max(summary["violation_rate_by_length"]) <= 0.2
-
     table = cascade.Figure("study_capacity", **SMALL, policies="fcfs,qoserve").table
     assert table.select("policy", "chunk").rows() == [("fcfs", "own"), ("qoserve", "own"), ("fcfs", "best")]
     loads = table["fair_capacity_load"]
     for policy, size, load in table.select("policy", "chunk_size", "fair_capacity_load").rows():
-        assert passes(policy=policy, chunk_size=size, load=load)
+        assert passes(cluster, policy=policy, chunk_size=size, load=load)
     assert table["capacity_ratio"].to_list() == pytest.approx(list(loads / loads[0]))
-    assert not any(passes(policy="fcfs", chunk_size=size, load=1.05 * loads[2]) for size in CHUNK_SIZES)
+    assert not any(passes(cluster, policy="fcfs", chunk_size=size, load=1.05 * loads[2]) for size in CHUNK_SIZES)
+
+
+def test_tuning_the_chunk_size_does_not_move_derived_targets(own_trace, monkeypatch):
+    targets = {}
+
+    def watched_search(*arguments, **options):
+        searches = search(*arguments, **options)
+        for one, trials in searches.items():
+            targets.setdefault(one.chunk_size, []).extend(trial.provenance["slo"] for trial in trials.values())
+        return searches
+
+    monkeypatch.setattr(capacities, "search", watched_search)
+    parameters = {"models": "qwen3-32b", "traces": own_trace, "policies": "sjf", "quick": True}
+    cascade.Figure("study_capacity", **parameters)
+    (cluster,) = clusters(Setup.checked(parameters)).values()
+    held = targets_of(cluster)
+    assert {size: all(one == held for one in tried) for size, tried in targets.items()} == dict.fromkeys(
+        CHUNK_SIZES, True
+    )
+    assert targets_of(cluster, chunk_size=256)["default"]["ttft_s"] > 1.1 * held["default"]["ttft_s"]
+
+
+def test_other_hardware_is_held_to_the_same_derived_targets(own_trace):
+    parameters = {"models": "qwen2.5-72b-mha", "traces": own_trace, "policies": "fcfs", "overrides": {"instances": 1}}
+    table = cascade.Figure("study_carry_over", **parameters, quick=True).table
+    (cluster,) = clusters(Setup.checked(parameters)).values()
+    load = table.filter(change="H100 with PCIe")["fair_capacity_load"].item()
+    slower = cluster.replace(policy="fcfs", hardware="h100", slo=targets_of(cluster))
+    assert passes(slower, load=load)
+    assert not passes(slower, load=1.03 * load)
+    assert passes(slower, load=1.03 * load, slo={})  # as it would against targets of its own
 
 
 def test_an_ablation_swaps_one_part(cluster):
@@ -64,10 +111,13 @@ def test_each_knob_of_the_sensitivity_study_reaches_the_run(cluster):
         assert row["tier2_wait_p50_s"].item() == summary["tier2_wait_p50_s"] != summary_of(cluster)["tier2_wait_p50_s"]
 
 
-def test_violations_split_by_the_target_that_was_missed(cluster):
-    row = cascade.Figure("study_tpot", **SMALL, policies="cascade").table.row(0, named=True)
-    requests = cascade.simulate(cluster).requests
+def test_violations_split_by_the_target_that_was_missed():
+    parameters = {**SMALL, "overrides": {**SMALL["overrides"], "slo": {"default": {"tpot_s": 0.02}}}}
+    row = cascade.Figure("study_tpot", **parameters, policies="fcfs").table.row(0, named=True)
+    (cluster,) = clusters(Setup.checked(parameters)).values()
+    requests = cascade.simulate(cluster.replace(policy="fcfs")).requests
     is_late, is_slow = (requests[f"{name}_s"] > requests[f"{name}_slo_s"] for name in ("ttft", "tpot"))
+    assert min((is_late & ~is_slow).sum(), (is_slow & ~is_late).sum()) > 0
     assert row["ttft_violation_rate"] == pytest.approx(is_late.mean())
     assert row["tpot_violation_rate"] == pytest.approx(is_slow.sum() / len(requests))
     assert row["violation_rate"] == pytest.approx((is_late | is_slow.fill_null(False)).mean())
@@ -90,9 +140,8 @@ def test_the_recorded_traces_join_a_full_run_once_they_are_fetched(reference_dat
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_study_takes_the_users_own_file_and_other_policies(name, table_trace, tmp_path):
-    trace = table_trace(*((at / 4, 300 + 1013 * at % 12_000, 2 + at % 90, "=batch") for at in range(300)))
-    study = cascade.Figure(name, models="qwen3-32b", traces=trace, policies="sjf,cascade-plus", quick=True)
+def test_a_study_takes_the_users_own_file_and_other_policies(name, own_trace, tmp_path):
+    study = cascade.Figure(name, models="qwen3-32b", traces=own_trace, policies="sjf,cascade-plus", quick=True)
     study.save(tmp_path)
     assert "trace.csv (trace file)" in (tmp_path / f"{name}.svg").read_text()
     assert pl.read_csv(tmp_path / f"{name}.csv")["trace"].unique().to_list() == ["trace.csv"]

@@ -2,13 +2,14 @@
 
 import json
 import shlex
-import subprocess
-import sys
 import threading
 
+import ipywidgets
 import pytest
+from typer.testing import CliRunner
 
 import cascade
+from cascade.cli.app import app
 from cascade.cli.notebooks import copy_missing_notebooks
 from cascade.widgets import BudgetExplorer, Inspector, WhatIf
 from cascade.widgets.parts import Background
@@ -75,7 +76,7 @@ def test_the_explorer_with_every_slider_at_its_end(end):
     json.dumps(explorer.canvas.datasets, allow_nan=False)
 
 
-def test_the_what_if_shows_what_its_exports_reproduce(tmp_path):
+def test_the_what_if_shows_what_its_exports_reproduce():
     what_if = WhatIf(SMALL)
     before = what_if.comparison["cascade"].summary
     set_values(what_if, pin=True, instances=2, load=1.5, guardband="1.5", nvme_gb="0", tier2_share=0.01)
@@ -91,13 +92,26 @@ def test_the_what_if_shows_what_its_exports_reproduce(tmp_path):
     }
 
     assert "--guardband 1.5" in what_if.command
-    printed = subprocess.run(
-        [sys.executable, "-m", *shlex.split(what_if.command), "--json"], capture_output=True, check=True
-    )
+    program, *arguments = shlex.split(what_if.command)
+    printed = CliRunner().invoke(app, [*arguments, "--json"], catch_exceptions=False)
+    assert program == "cascade"
     assert [{**summary, "engine_cpu_s": 0} for summary in json.loads(printed.stdout)] == shown
     scenario = cascade.Scenario.from_yaml(what_if.yaml)
     assert scenario == what_if.comparison["sjf"].scenario
     assert scenario.slo["coder"].ttft_s == 0.7
+
+
+def test_the_what_if_holds_derived_targets_still_when_the_hardware_changes(table_trace, tmp_path):
+    scenario = cascade.Scenario(trace=table_trace((0, 3000, 9), (0, 1000, 9)), model="llama3-70b", instances=1)
+    what_if = WhatIf(scenario, ["fcfs"])
+    targets = what_if.comparison["fcfs"].provenance["slo"]
+    set_values(what_if, hardware="h200")
+    shown = what_if.comparison["fcfs"]
+    assert (shown.scenario.hardware, shown.provenance["slo"]) == ("h200", targets)
+    assert cascade.simulate(scenario.replace(hardware="h200")).provenance["slo"] != targets
+    assert cascade.simulate(cascade.Scenario.from_yaml(what_if.yaml)).provenance["slo"] == targets
+    CliRunner().invoke(app, [*shlex.split(what_if.command)[1:], "--out", str(tmp_path / "run")], catch_exceptions=False)
+    assert cascade.Comparison.load(tmp_path / "run")["fcfs"].provenance["slo"] == targets
 
 
 def test_the_what_if_keeps_its_last_run_through_an_error_and_takes_a_file(table_trace):
@@ -182,5 +196,7 @@ def test_notebooks_are_copied_but_never_over_an_edit(tmp_path):
 
 def test_the_inspector_shows_a_class_as_typed(play):
     result = play(*[(0, 8000, 2, "<script>x</script>")] * 3, slo={"default": {"ttft_s": 0.5}})
-    page = Inspector(result).explanation._repr_html_()
+    inspector = Inspector(result)
+    assert inspector.explanation.request["class"] == "<script>x</script>"
+    page = "".join(child.value for child in inspector.children if isinstance(child, ipywidgets.HTML))
     assert ("<script>" in page, "&lt;script&gt;x" in page) == (False, True)
