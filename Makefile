@@ -2,8 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 LIVE := .venv-live/bin
+WORKERS ?= 2
+# A file stays with one worker, so that its fixtures are made once and a notebook's cells run in order.
+PYTEST := $(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile --durations=10
 
-.PHONY: run lab test test-live lint test-packaging figures benchmarks benchmarks-live profiles notebooks docs
+.PHONY: run lab engine test test-all test-live lint test-packaging figures benchmarks benchmarks-live profiles notebooks docs
 
 run: .venv/base
 	$(BIN)/cascade run
@@ -11,8 +14,15 @@ run: .venv/base
 lab: .venv/lab
 	$(BIN)/cascade lab
 
-test: .venv/development
-	$(BIN)/pytest --durations=10
+# Compiled before the tests start, or else every worker would compile it.
+engine: .venv/base
+	$(BIN)/cascade run --duration-s 1 >/dev/null
+
+test: .venv/development engine
+	$(PYTEST) -m 'not slow and not packaging' tests
+
+test-all: .venv/development engine
+	$(PYTEST)
 
 test-live: .venv-live/ready
 	$(LIVE)/pytest --override-ini addopts=-ra --durations=10 tests/live
@@ -51,7 +61,7 @@ docs: .venv/development
 profiles: .venv/development
 	$(BIN)/python -m cascade.profiles.importers.aiconfigurator
 
-# Run the notebooks again, and save the outputs that `make test` compares with.
+# Run the notebooks again, and save the outputs that `make test-all` compares with.
 notebooks: .venv/development
 	TQDM_DISABLE=1 PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --execute --inplace \
 		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.store_widget_state=False \
@@ -73,7 +83,7 @@ notebooks: .venv/development
 	$(INSTALL) --requirement requirements-dev.txt
 	@touch $@
 
-# vLLM and LMCache without their GPU libraries, and with a stand-in for the GPU worker.
+# vLLM and LMCache without their GPU libraries, and with a CPU worker in place of the GPU's.
 .venv-live/ready: pyproject.toml requirements-live.txt | .venv-live/pyvenv.cfg
 	$(LIVE)/python -m pip install --quiet torch==2.13.0
 	$(LIVE)/python -m pip install --quiet --no-deps --requirement requirements-live.txt \
