@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from unittest import mock
 
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig, set_current_vllm_config
@@ -12,6 +13,12 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 from cpu_worker import rig
+from cpu_worker.models import Checksum
+
+
+def _without_collecting_garbage():
+    """vLLM walks the whole heap as an engine starts and stops, which takes twenty times as long as all the rest."""
+    return mock.patch("gc.collect")
 
 
 class Core:
@@ -30,7 +37,7 @@ class Core:
         if transfer:
             arguments["kv_transfer_config"] = KVTransferConfig(**transfer)
         vllm_config = EngineArgs(**{**arguments, **changes}).create_engine_config()
-        with set_current_vllm_config(vllm_config):
+        with set_current_vllm_config(vllm_config), _without_collecting_garbage():
             self.core = EngineCore(vllm_config, Executor.get_class(vllm_config), log_stats=True)
         self.scheduler = self.core.scheduler
         self.outputs, self.endings = defaultdict(list), {}
@@ -40,7 +47,8 @@ class Core:
         return self
 
     def __exit__(self, *_):
-        self.core.shutdown()
+        with _without_collecting_garbage():
+            self.core.shutdown()
 
     @property
     def free_blocks(self):
@@ -70,6 +78,11 @@ class Core:
         while not until() if until else self.scheduler.has_requests() or self.core.batch_queue:
             assert time.monotonic() < deadline_s, "the engine hangs"
             self.step()
+
+    def hurry(self):
+        """Run to the end with no sleeping, for when nothing races against LMCache."""
+        with mock.patch.object(Checksum, "sleeps", False):
+            self.run()
 
     def finish_without_worker(self, step):
         """End a scheduled step at once, with made-up tokens. Returns the requests that got their first."""

@@ -32,11 +32,13 @@ class Checksum:
     """The next token depends on every value of the context's KV, so that a wrong restore changes the output."""
 
     layers, kv_heads, head_size = 2, 2, 32
+    sleeps = True
 
     def next_tokens(self, pieces, pages_by_layer):
         due_s = time.perf_counter() + STEP_S + TOKEN_S * sum(len(piece.tokens) for piece in pieces)
         tokens = [self.next_token(piece, pages_by_layer) for piece in pieces]
-        time.sleep(max(0, due_s - time.perf_counter()))
+        if self.sleeps:
+            time.sleep(max(0, due_s - time.perf_counter()))
         return tokens
 
     def next_token(self, piece, pages_by_layer):
