@@ -107,9 +107,7 @@ class AllReduceTable(Sourced):
 
     @model_validator(mode="after")
     def _is_a_curve(self) -> Self:
-        check_axis("all_reduce.elements", self.elements)
-        if len(self.elements) != len(self.latency_us):
-            raise ValueError("all_reduce needs one latency_us for each of its elements.")
+        check_axis("all_reduce.elements", self.elements, self.latency_us)
         return self
 
 
@@ -124,9 +122,11 @@ class HardwareProfile(Stored):
     coverage: Coverage | None = None
 
 
-def check_axis(name: str, values: list[int]) -> None:
+def check_axis(name: str, values: list[int], times: list[float] | None = None) -> None:
     if len(values) < 2 or values != sorted(set(values)):
         raise ValueError(f"{name} must be two or more rising values.")
+    if times is not None and len(times) != len(values):
+        raise ValueError(f"{name} has {len(values)} values and {len(times)} times, but each value needs one time.")
 
 
 def to_json(profile: Stored) -> str:

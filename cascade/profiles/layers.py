@@ -43,9 +43,7 @@ class DenseTable(Sourced):
 
     @model_validator(mode="after")
     def _is_a_curve(self) -> Self:
-        check_axis("dense.tokens", self.tokens)
-        if len(self.tokens) != len(self.latency_us):
-            raise ValueError("dense needs one latency_us for each of its tokens.")
+        check_axis("dense.tokens", self.tokens, self.latency_us)
         return self
 
 

@@ -30,9 +30,7 @@ class Steps(Stored):
 
     @model_validator(mode="after")
     def _is_a_curve(self) -> Self:
-        check_axis("steps.tokens", self.tokens)
-        if len(self.tokens) != len(self.by_tokens_s):
-            raise ValueError("steps needs one by_tokens_s for each of its tokens.")
+        check_axis("steps.tokens", self.tokens, self.by_tokens_s)
         return self
 
     @property

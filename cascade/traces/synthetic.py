@@ -1,17 +1,17 @@
 """Seeded synthetic traces for the paper's four classes and six mixtures, with conversations and system prompts."""
 
 import bisect
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from statistics import NormalDist
-from typing import ClassVar
 
 import numpy as np
+from numpy.random import Generator
 
 from cascade import catalog
 from cascade.traces.mixing import class_counts, merge
 from cascade.traces.prefix_tree import NO_RUN, Integers, PrefixTree
-from cascade.traces.sessions import Floats
+from cascade.traces.sessions import NO_TURN, Floats, next_turns
 from cascade.traces.trace import Trace
 
 BLOCK_SIZE = 16
@@ -24,25 +24,6 @@ _DRIFT_WEIGHTS = np.array([1.0, 0.6, 0.4])
 _MEDIAN_MESSAGE_TOKENS = 40
 _SYSTEM_PROMPTS_A_BAND = 50
 _BANDS_AN_OCTAVE = 2
-
-
-@dataclass(frozen=True)
-class Conversations:
-    FIRST_TURN: ClassVar[int] = -1
-
-    previous: Integers  # by request: the turn that it follows
-
-    def rounds(self) -> list[Integers]:
-        """All the first turns, then all the second turns, and so on."""
-        follow_ups = np.flatnonzero(self.previous != self.FIRST_TURN)
-        following = np.full(len(self.previous), self.FIRST_TURN)
-        following[self.previous[follow_ups]] = follow_ups
-        rounds = []
-        turns = np.flatnonzero(self.previous == self.FIRST_TURN)
-        while len(turns):
-            rounds.append(turns)
-            turns = following[turns][following[turns] != self.FIRST_TURN]
-        return rounds
 
 
 @lru_cache(maxsize=4)  # a search goes round three seeds again and again
@@ -73,10 +54,10 @@ def _synthesize(class_name: str, count: int, seed: int) -> Trace:
 
     # Some follow-ups fall past the window's end and return as first turns, so start with more.
     follow_ups = round(count * shape["follow_up_share"] / (1 - think_s.mean() / window_s))
-    conversations = _string_together(input_tokens, output_tokens, follow_ups, turn_rng)
+    previous = _string_together(input_tokens, output_tokens, follow_ups, turn_rng)
     start_s = window_s * _drifting_starts(count, shape["peak_to_mean_rate"], shape["drift_phases"], arrival_rng)
-    arrival_s, conversations = _schedule_turns(conversations, start_s, think_s, window_s)
-    tree = _share_prefixes(conversations, input_tokens, output_tokens, shape["ideal_hit_rate"], prefix_rng)
+    arrival_s, previous = _schedule_turns(previous, start_s, think_s, window_s)
+    tree = _share_prefixes(previous, input_tokens, output_tokens, shape["ideal_hit_rate"], prefix_rng)
     return Trace(
         name=class_name,
         format="synthetic stand-in",
@@ -91,7 +72,7 @@ def _synthesize(class_name: str, count: int, seed: int) -> Trace:
     )
 
 
-def _sample(percentiles: dict[float, float], count: int, rng: np.random.Generator) -> Floats:
+def _sample(percentiles: dict[float, float], count: int, rng: Generator) -> Floats:
     """Draw from the distribution that is log-normal between the given percentiles.
 
     One draw falls in each of `count` equal slices, so that even the tail percentiles hold for any seed.
@@ -109,7 +90,7 @@ def _sample(percentiles: dict[float, float], count: int, rng: np.random.Generato
     return samples
 
 
-def _drifting_starts(count: int, peak_to_mean: float, phases: list[float], rng: np.random.Generator) -> Floats:
+def _drifting_starts(count: int, peak_to_mean: float, phases: list[float], rng: Generator) -> Floats:
     """Locally Poisson moments in [0, 1), under a slow drift that is the same for every seed."""
     grid = np.linspace(0, 1, 1441)
     wave = np.sin(2 * np.pi * (np.outer(grid, _DRIFT_CYCLES) + phases)) @ _DRIFT_WEIGHTS
@@ -119,32 +100,28 @@ def _drifting_starts(count: int, peak_to_mean: float, phases: list[float], rng: 
     return starts
 
 
-def _schedule_turns(
-    conversations: Conversations, start_s: Floats, think_s: Floats, window_s: float
-) -> tuple[Floats, Conversations]:
+def _schedule_turns(previous: Integers, start_s: Floats, think_s: Floats, window_s: float) -> tuple[Floats, Integers]:
     """Time each follow-up after its previous turn.
 
     A conversation that outlasts the window goes on at its start, as one already in progress would.
     """
-    arrival_s = start_s.copy()
-    previous = conversations.previous.copy()
-    for turns in conversations.rounds()[1:]:
+    arrival_s, previous = start_s.copy(), previous.copy()
+    following, turns = next_turns(previous, np.arange(len(previous))), np.flatnonzero(previous == NO_TURN)
+    while len(turns := following[turns][following[turns] != NO_TURN]):  # all the second turns, then the third
         arrival_s[turns] = arrival_s[previous[turns]] + think_s[turns]
         late = turns[arrival_s[turns] >= window_s]
         arrival_s[late] -= window_s
-        previous[late] = Conversations.FIRST_TURN
-    return arrival_s, Conversations(previous)
+        previous[late] = NO_TURN
+    return arrival_s, previous
 
 
-def _string_together(
-    input_tokens: Integers, output_tokens: Integers, follow_ups: int, rng: np.random.Generator
-) -> Conversations:
-    """Chain existing requests into conversations, which leaves their lengths exactly as drawn.
+def _string_together(input_tokens: Integers, output_tokens: Integers, follow_ups: int, rng: Generator) -> Integers:
+    """The turn that each request follows. Chaining existing requests leaves their lengths exactly as drawn.
 
     A turn is followed by the shortest free request that can hold its prompt, its output and a new message.
     """
     count = len(input_tokens)
-    previous = np.full(count, Conversations.FIRST_TURN)
+    previous = np.full(count, NO_TURN)
     message_tokens = np.ceil(rng.lognormal(np.log(_MEDIAN_MESSAGE_TOKENS), 1.0, count)).astype(np.int64)
     needed_tokens = (input_tokens + output_tokens + message_tokens).tolist()
     by_length = np.argsort(input_tokens, kind="stable")
@@ -156,22 +133,18 @@ def _string_together(
         if position < len(free):
             del free_tokens[position]
             previous[free.pop(position)] = turn
-    return Conversations(previous)
+    return previous
 
 
 def _share_prefixes(
-    conversations: Conversations,
-    input_tokens: Integers,
-    output_tokens: Integers,
-    ideal_hit_rate: float,
-    rng: np.random.Generator,
+    previous: Integers, input_tokens: Integers, output_tokens: Integers, ideal_hit_rate: float, rng: Generator
 ) -> PrefixTree:
     """The tree in which system prompts supply the reuse that conversations leave to reach the hit rate."""
     count = len(input_tokens)
     prompt_end = input_tokens // BLOCK_SIZE * BLOCK_SIZE
     answer_end = (input_tokens + output_tokens - 1) // BLOCK_SIZE * BLOCK_SIZE
-    is_first = conversations.previous == Conversations.FIRST_TURN
-    followed = conversations.previous[~is_first]
+    is_first = previous == NO_TURN
+    followed = previous[~is_first]
 
     missing_tokens = ideal_hit_rate * input_tokens.sum() - prompt_end[followed].sum()
     system_prompt, system_end = _system_prompts(input_tokens[is_first], missing_tokens, rng)
@@ -190,9 +163,7 @@ def _share_prefixes(
     )
 
 
-def _system_prompts(
-    input_tokens: Integers, repeated_tokens: float, rng: np.random.Generator
-) -> tuple[Integers, Integers]:
+def _system_prompts(input_tokens: Integers, repeated_tokens: float, rng: Generator) -> tuple[Integers, Integers]:
     """Each first turn's system prompt, and each system prompt's length.
 
     Requests of about one length choose among that band's prompts by Zipf's law.

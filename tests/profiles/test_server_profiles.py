@@ -9,6 +9,7 @@ import cascade
 from cascade import CascadeError
 
 SAMPLE = Path(__file__).parents[1] / "formats/v1/server.json"
+STEPS = json.loads(SAMPLE.read_text())["steps"]
 TIERS = {
     "kv_bytes_per_token": 1000,
     "dram_gb": 1,
@@ -56,6 +57,8 @@ def test_restores_take_the_measured_time(tmp_path):
         ({"dram_gb": 10}, {}, "Calibrate with --lmcache-url"),
         ({"nvme_gb": 10}, {"tiers": {**TIERS, "nvme": None}}, "Calibrate with --lmcache-url"),
         ({}, {"steps": {"tokens": [1]}}, "steps.by_tokens_s is missing"),
+        ({}, {"steps": STEPS | {"by_tokens_s": [0.1]}}, r"steps.tokens has \d+ values and 1 times"),
+        ({}, {"steps": STEPS | {"tokens": [2, 1]}}, "steps.tokens must be two or more rising values"),
         ({}, {"engine": {"policy": "edf"}}, "engine.chunk_size is missing"),
         ({}, {"engine": {"chunk_size": "many"}}, "engine.chunk_size"),
     ],

@@ -196,17 +196,8 @@ def _fit_attention(rows: pl.DataFrame) -> list[AttentionFit]:
     fits = []
     for (dtype, head_dim, heads, kv_heads), measured in rows.group_by(_ATTENTION_SHAPE, maintain_order=True):
         base_us, item_us, context_us = map(rounded, fit_relative(measured["us"], measured["items"], measured["pairs"]))
-        fits.append(
-            AttentionFit(
-                kv_dtype=_PRECISIONS[dtype],
-                head_dim=head_dim,
-                heads=heads,
-                kv_heads=kv_heads,
-                base_us=base_us,
-                item_us=item_us,
-                context_us=context_us,
-            )
-        )
+        shape = {"kv_dtype": _PRECISIONS[dtype], "head_dim": head_dim, "heads": heads, "kv_heads": kv_heads}
+        fits.append(AttentionFit(**shape, base_us=base_us, item_us=item_us, context_us=context_us))
     return fits
 
 

@@ -67,11 +67,7 @@ def is_stored(file: BinaryIO) -> bool:
 
 def holds_synthetic_trace(path: storage.PathLike) -> bool:
     """Whether the file is synthetic traffic that Cascade saved. A faulty file is reported when it is loaded."""
-    with (
-        contextlib.suppress(KeyError, TypeError, ValueError),
-        storage.opened(path) as file,
-        parquet_faults(),
-    ):
+    with contextlib.suppress(KeyError, TypeError, ValueError), storage.opened(path) as file, parquet_faults():
         return json.loads(pl.read_parquet_metadata(file)[_KEY])["seed"] is not None
     return False
 
