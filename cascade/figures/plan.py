@@ -52,7 +52,7 @@ def plan(names: Sequence[str], parameters: Mapping[str, Any], folder: Path | Non
 
     tasks, setups = [], []
     for name, own in defaults.items():
-        given = {key: value for key, value in parameters.items() if key in own}
+        given = _report_parameters(notebooks[name]) | {key: value for key, value in parameters.items() if key in own}
         setup = Setup.checked({key: value for key, value in (own | given).items() if key in Setup.model_fields})
         checked = setup.model_dump(mode="json", include=set(given))
         tasks.append(Task(notebooks[name], given | checked))
@@ -77,6 +77,12 @@ def notebook_parameters(path: Path) -> dict[str, Any]:
     source = "\n".join(cell.source for cell in cells if "parameters" in cell.metadata.get("tags", ()))
     assignments = (line for line in ast.parse(source).body if isinstance(line, ast.Assign))
     return {ast.unparse(line.targets[0]): ast.literal_eval(line.value) for line in assignments}
+
+
+def _report_parameters(path: Path) -> dict[str, Any]:
+    """What a report runs by default, where the notebook's own cell has a smaller case that is quick to try."""
+    metadata = nbformat.read(path, as_version=4).metadata  # type: ignore[no-untyped-call]
+    return dict(metadata.get("cascade", {}).get("report_parameters", {}))
 
 
 def _full_name(typed: str, names: list[str]) -> str:

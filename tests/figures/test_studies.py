@@ -9,7 +9,7 @@ import cascade
 from cascade.figures import capacities
 from cascade.figures.capacities import CHUNK_SIZES
 from cascade.figures.operating_point import clusters
-from cascade.figures.plan import STUDIES, plan
+from cascade.figures.plan import STUDIES, notebook_parameters, plan
 from cascade.figures.recipes.capacity import CarryOver
 from cascade.figures.setup import Setup
 from cascade.runs.capacity import search
@@ -53,6 +53,16 @@ def test_the_command_takes_a_study_by_name_or_a_whole_group():
     assert planned("studies") == NAMES
     assert planned("ablation", "8") == ["study_ablation", "fig08_goodput"]
     assert planned() == planned("paper") + NAMES
+
+
+def test_a_report_covers_the_papers_three_models_unless_told_otherwise():
+    def models(name, **parameters):
+        (task,) = plan([name], parameters)
+        return (notebook_parameters(task.notebook) | task.parameters)["models"]
+
+    on_one_model = [name for name in NAMES if models(name) != ["qwen2.5-72b-mha", "llama3-70b", "llama3-405b"]]
+    assert on_one_model == ["study_sensitivity", "study_tenants"]
+    assert models("capacity", models="qwen3-32b") == ["qwen3-32b"]
 
 
 def test_each_capacity_passes_and_no_other_chunk_size_goes_much_further(cluster):
@@ -140,9 +150,12 @@ def test_the_recorded_traces_join_a_full_run_once_they_are_fetched(reference_dat
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_study_takes_the_users_own_file_and_other_policies(name, own_trace, tmp_path):
-    study = cascade.Figure(name, models="qwen3-32b", traces=own_trace, policies="sjf,cascade-plus", quick=True)
+def test_a_study_takes_the_users_own_file_and_other_models_and_policies(name, own_trace, tmp_path):
+    study = cascade.Figure(
+        name, models="qwen3-32b,llama3-70b", traces=own_trace, policies="sjf,cascade-plus", quick=True
+    )
     study.save(tmp_path)
     assert "trace.csv (trace file)" in (tmp_path / f"{name}.svg").read_text()
-    assert pl.read_csv(tmp_path / f"{name}.csv")["trace"].unique().to_list() == ["trace.csv"]
+    clusters_listed = set(pl.read_csv(tmp_path / f"{name}.csv").select("model", "trace").rows())
+    assert clusters_listed == {("qwen3-32b", "trace.csv"), ("llama3-70b", "trace.csv")}
     assert "cascade-plus" in study.conclusion
