@@ -235,16 +235,16 @@ def test_ctrl_c_is_a_keyboard_interrupt_whenever_it_comes(table_trace, monkeypat
 class TestAroundSaturation:
     @staticmethod
     def summaries(load):
-        scenario = cascade.Scenario(model="llama3-70b", instances=6, load=load)
+        scenario = cascade.Scenario(model="llama3-70b", instances=2, duration_s=900, load=load)
         comparison = cascade.compare(scenario, ["fcfs", "edf", "sjf", "cascade", "cascade-literal"], progress=False)
         share = pl.col("goodput_tokens_per_s") / pl.col("offered_tokens_per_s")
         return comparison.table.with_columns(share=share).rows_by_key("policy", named=True, unique=True)
 
     def test_below_it_the_policies_are_close(self):
-        assert all(summary["share"] > 0.99 for summary in self.summaries(1.6).values())
+        assert all(summary["share"] > 0.99 for summary in self.summaries(0.53).values())
 
     def test_above_it_only_cascade_is_both_productive_and_fair(self):
-        summaries = self.summaries(2.4)
+        summaries = self.summaries(0.8)
         assert all(summaries[policy]["share"] < 0.3 for policy in ("fcfs", "edf", "cascade-literal"))
         by_length = summaries["sjf"]["violation_rate_by_length"]
         assert by_length[0] < 0.05 < 0.6 < by_length[-1]

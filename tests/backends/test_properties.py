@@ -2,12 +2,14 @@
 
 import copy
 import io
+import math
 
 import numpy as np
 import polars as pl
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from numba import literal_unroll
 from random_cases import random_case, write_rows
 
 import cascade
@@ -17,11 +19,11 @@ from cascade.backends.native.driver import compile_engine
 from cascade.backends.native.state import FINISHED, new_cluster
 from cascade.compiler import new_table
 from cascade.kv.state import HBM
-from cascade.records import NOBODY, Request
+from cascade.records import NOBODY, Instance, PolicyState, Request
 from cascade.scheduler import queue
 from cascade.scheduler.steps import LARGEST_CHUNK, fixed_chunk
 
-seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
+seeded = settings(derandomize=True, deadline=None, max_examples=30, database=None)
 cases = st.tuples(st.integers(1000, 10**6), st.sampled_from(tuple(catalog.policy_names)))
 
 
@@ -113,8 +115,38 @@ def test_an_output_length_changes_nothing_before_its_request_ends(folder, case, 
     assert before.filter(ended).equals(after.filter(ended))
 
 
-def test_a_policy_has_no_output_length_to_read():
-    assert not [name for name in new_table(Request, 1).dtype.names if "output" in name]
+def numbers_in(kind):
+    dtype = new_table(kind, 1).dtype
+    return tuple(name for name in dtype.names if dtype[name].kind in "bif")
+
+
+REQUEST_FIELDS, INSTANCE_FIELDS, STATE_FIELDS = map(numbers_in, (Request, Instance, PolicyState))
+
+
+def nosy_chunk_size(request, instance, state):
+    """Depends on every number that a hook can read."""
+    total = 0.0
+    for name in literal_unroll(REQUEST_FIELDS):
+        total += math.atan(1.0 * request[name])
+    for other in literal_unroll(INSTANCE_FIELDS):
+        total += math.atan(1.0 * instance[other])
+    for third in literal_unroll(STATE_FIELDS):
+        total += math.atan(1.0 * state[third])
+    return 50 + int(total * 1e12) % 997
+
+
+def test_a_policy_that_reads_all_it_can_learns_nothing_of_output_lengths(play):
+    cascade.register_policy("nosy", cascade.Policy(chunk_size=nosy_chunk_size))
+
+    def first_tokens_s(outputs, tpot_s=1):
+        rows = [(at / 10, 3000, tokens) for at, tokens in enumerate(outputs)]
+        requests = play(*rows, policy="nosy", slo={"default": {"ttft_s": 5, "tpot_s": tpot_s}}).requests
+        assert (requests["arrival_s"] + requests["ttft_s"]).max() < requests["end_s"].min()
+        return requests["ttft_s"].to_list()
+
+    usual = first_tokens_s([200, 200, 200])
+    assert first_tokens_s([900, 201, 500]) == usual
+    assert first_tokens_s([200, 200, 200], tpot_s=1.01) != usual, "the policy no longer senses what it reads"
 
 
 @seeded

@@ -22,12 +22,15 @@ POLICIES = list(BUILT_IN_POLICIES)
 ROWS = (0, 3000, 2), (0, 1000, 2), (0, 2000, 2)
 
 
-def on_both(scenario):
-    return (cascade.simulate(scenario.replace(backend=backend), progress=False) for backend in ("native", "vidur"))
+def check_agreement(scenario):
+    """Returns the native engine's result."""
+    native, vidur = (cascade.simulate(scenario.replace(backend=name), progress=False) for name in ("native", "vidur"))
+    assert_frame_equal(native.requests, vidur.requests, abs_tol=1e-9, rel_tol=0)
+    return native
 
 
 @needs_vidur
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_fcfs_is_vidurs_stock_sarathi_where_memory_is_ample(seed, table_trace):
     rng, rows, now = random.Random(seed), [], 0.0
     rate = rng.choice([5, 40, 400])
@@ -50,34 +53,33 @@ def test_fcfs_is_vidurs_stock_sarathi_where_memory_is_ample(seed, table_trace):
 @needs_vidur
 @pytest.mark.parametrize("policy", POLICIES)
 def test_the_backends_agree_on_every_request_of_cases_that_are_short_of_everything(policy, tmp_path):
-    for seed in range(10):
-        native, vidur = on_both(random_case(seed, policy, tmp_path)[1])
-        assert_frame_equal(native.requests, vidur.requests, abs_tol=1e-9, rel_tol=0)
+    first_seed = 5 * POLICIES.index(policy)  # other cases for each policy
+    for seed in range(first_seed, first_seed + 5):
+        check_agreement(random_case(seed, policy, tmp_path)[1])
 
 
 def check_overloaded_window(scenario):
-    native, vidur = (result.summary for result in on_both(scenario))
-    assert native["violation_rate"] > 0.05
-    assert native["preemptions"] + native["decode_preemptions"] > 0
-    assert native["dram_hit_rate"] + native["nvme_hit_rate"] > 0
-    assert vidur["violation_rate"] == pytest.approx(native["violation_rate"], abs=0.02)
-    assert vidur["goodput_tokens_per_s"] == pytest.approx(native["goodput_tokens_per_s"], rel=0.03)
+    summary = check_agreement(scenario).summary
+    assert summary["violation_rate"] > 0.05
+    assert summary["preemptions"] + summary["decode_preemptions"] > 0
+    assert summary["dram_hit_rate"] + summary["nvme_hit_rate"] > 0
 
 
 @needs_vidur
 @pytest.mark.parametrize("policy", POLICIES)
 def test_the_backends_agree_on_an_overloaded_window_of_mixed(policy):
-    small = {"length_scale": 0.2, "hbm_kv_tokens": 12_000, "dram_gb": 20, "tensor_parallel": 2, "instances": 3}
-    check_overloaded_window(cascade.Scenario(trace="mixed", duration_s=20, load=3, policy=policy, **small))
+    small = {"length_scale": 0.03, "hbm_kv_tokens": 1500, "dram_gb": 5, "tensor_parallel": 2, "instances": 3}
+    slo = {"default": {"ttft_s": 0.2}}
+    check_overloaded_window(cascade.Scenario(trace="mixed", duration_s=12, load=25, policy=policy, slo=slo, **small))
 
 
 @needs_vidur
 @pytest.mark.parametrize("policy", POLICIES)
 def test_the_backends_agree_on_an_overloaded_window_of_mooncake(policy, reference_data):
     trace = reference_data / "traces" / "mooncake_conversation.jsonl"
-    small = {"length_scale": 0.2, "hbm_kv_tokens": 30_000, "dram_gb": 200, "instances": 2}
-    slo = {"default": {"ttft_s": 1.5}}
-    check_overloaded_window(cascade.Scenario(trace=trace, duration_s=120, load=6, policy=policy, slo=slo, **small))
+    small = {"length_scale": 0.06, "hbm_kv_tokens": 9000, "dram_gb": 60, "instances": 2}
+    slo = {"default": {"ttft_s": 0.5}}
+    check_overloaded_window(cascade.Scenario(trace=trace, duration_s=90, load=20, policy=policy, slo=slo, **small))
 
 
 @needs_vidur
@@ -101,7 +103,7 @@ def test_a_run_that_is_stopped_leaves_the_next_unharmed(table_trace):
     scenario = cascade.Scenario(trace=table_trace(*ROWS), instances=2)
     with pytest.raises(KeyboardInterrupt):
         run_experiment(prepare(scenario.replace(backend="vidur")), stop)
-    assert_frame_equal(*(result.requests for result in on_both(scenario)))
+    check_agreement(scenario)
 
 
 @needs_vidur

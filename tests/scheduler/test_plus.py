@@ -53,7 +53,7 @@ def test_with_room_for_all_the_expendable_make_it_too():
 def test_it_has_no_less_fair_capacity_than_cascade_on_a_recorded_trace(reference_data, trace):
     scenario = cascade.Scenario(trace=reference_data / "traces" / trace, model="llama3-70b", instances=2)
     plain, plus = cascade.capacity(scenario, ["cascade", "cascade-plus"]).table["fair_capacity_load"]
-    assert plus >= plain
+    assert plus >= plain > 0
 
 
 def test_it_drops_nothing_however_great_the_load():

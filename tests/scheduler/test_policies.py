@@ -94,9 +94,9 @@ def test_a_faulty_hook_is_named(play, hooks, message):
         play(*ROWS, policy=with_hooks("faulty", **hooks))
 
 
-@pytest.mark.parametrize("name", ["cascade", "../elsewhere", ""])
-def test_names_that_cannot_be_registered(name):
-    with pytest.raises(cascade.CascadeError, match="name"):
+@pytest.mark.parametrize(("name", "message"), [("cascade", "built-in"), ("../elsewhere", "letters"), ("", "letters")])
+def test_names_that_cannot_be_registered(name, message):
+    with pytest.raises(cascade.CascadeError, match=message):
         cascade.register_policy(name, cascade.Policy())
 
 
