@@ -10,6 +10,10 @@ from cascade.live.launching import PRIVATE
 os.environ.update(PRIVATE, OMP_NUM_THREADS="1")
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: "lmcache_to_kill" in item.fixturenames)
+
+
 class Clock:
     now_s = 0.0
 
@@ -26,18 +30,30 @@ def clock(monkeypatch):
     return fixed
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
+def forked_engine(monkeypatch):
+    """`vllm serve` starts in half the time if its engine need not import everything again."""
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+
+
+@pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("hooked")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def lmcache(folder):
     with rig.lmcache_server(folder) as server:
         yield server
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
+def lmcache_to_kill(lmcache):
+    """The test that asks for this runs last."""
+    return lmcache
+
+
+@pytest.fixture(scope="session")
 def url(folder, lmcache):
     """vLLM with the hook and the connector."""
     flags = [*rig.serve_flags(), "--async-scheduling", "--kv-transfer-config", json.dumps(lmcache.transfer_config())]

@@ -53,6 +53,7 @@ def test_calibration_finds_the_workers_own_step_times(url, lmcache, scenario, tm
     assert profile["engine"] == dict(rig.ENGINE)
     assert profile["tiers"]["kv_bytes_per_token"] == rig.KV_BYTES_PER_TOKEN
     # The worker sleeps at least so long. Whatever else runs here adds to that, so only this side is checked.
+    assert {"prefill", "decode"} <= {probe["kind"] for probe in profile["probes"]}
     for probe in profile["probes"]:
         tokens = probe["tokens"] if probe["kind"] == "prefill" else probe["sequences"]
         assert probe["measured_s"] > 0.8 * (STEP_S + TOKEN_S * tokens)
@@ -104,6 +105,7 @@ def test_closed_loop_clients_wait_for_their_answers(url, table_trace):
     assert (requests["arrival_s"][1:] >= requests["end_s"][:-1]).all()
 
 
+@pytest.mark.usefixtures("forked_engine")
 def test_a_server_that_stops_in_mid_replay_still_gives_a_result(tmp_path, table_trace):
     """This server has the hook, with no connector."""
     scenario = cascade.Scenario(trace=table_trace((0, 10, 1), (1, 10, 4000), (12, 10, 1)), slo=SLO)
@@ -120,6 +122,7 @@ def test_a_server_that_stops_in_mid_replay_still_gives_a_result(tmp_path, table_
     assert results[0].summary["policy"] == "edf"
 
 
+@pytest.mark.usefixtures("forked_engine")
 def test_the_notebook(tmp_path):
     source = Path(__file__).parents[2] / "notebooks/live_vllm.ipynb"
     parameters = {"flags": rig.serve_flags(), "duration_s": 2, "longest_probe_s": 0.3}

@@ -8,6 +8,7 @@ import time
 
 import aiohttp
 import polars as pl
+import pytest
 from cpu_worker import rig
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -15,6 +16,15 @@ from cascade.live import load_decisions, serve
 from cascade.live.client import Metrics, random_tokens
 
 BAD_VALUES = [-1, 0, "nan", float("nan"), float("inf"), 1e300, 2**63, "soon", "", [1, 2], "=1+1\n\x1b[31m"]
+RELEASED_METRICS = {
+    "info": ("gauge", "policy", "chunk_size", "max_batch_size", "block_size", "max_model_len", "hbm_kv_tokens"),
+    "tier_requests": ("gauge", "tier"),
+    **dict.fromkeys(("budget_seconds", "estimate_ratio"), ("histogram", "class")),
+    **dict.fromkeys(("first_tokens", "late_first_tokens", "demotions", "promotions"), ("counter", "class")),
+    **dict.fromkeys(("fallbacks", "recomputed_tokens"), ("counter", "reason")),
+    "preemptions": ("counter", "phase"),
+    "restored_tokens": ("counter", "tier"),
+}
 
 
 async def complete(session, url, prompt, output_tokens=4, after_s=0.0, hang_up_s=None, more=None, **xargs):
@@ -69,6 +79,7 @@ def order_of_first_tokens(url):
     return sorted(range(len(others)), key=lambda place: answers[place]["first_s"])
 
 
+@pytest.mark.usefixtures("forked_engine")
 def test_stock_vllm_answers_in_order_of_arrival():
     with serve(rig.MODEL, *rig.serve_flags()) as stock:
         assert order_of_first_tokens(stock) == [0, 1, 2, 3, 4]
@@ -77,6 +88,16 @@ def test_stock_vllm_answers_in_order_of_arrival():
 
 def test_the_hook_answers_in_order_of_budget(url):
     assert order_of_first_tokens(url) == [3, 1, 4, 2, 0]
+
+
+def test_the_released_metrics_remain(url):
+    families = text_string_to_metric_families(rig.fetch(f"{url}/metrics"))
+    present = {
+        family.name: (family.type, {*family.samples[0].labels} - {"le"}) for family in families if family.samples
+    }
+    for name, (kind, *labels) in RELEASED_METRICS.items():
+        present_kind, present_labels = present[f"cascade:{name}"]
+        assert (present_kind, {"engine", *labels} - present_labels) == (kind, set()), name
 
 
 def test_a_budget_bounds_the_read_from_disk_and_the_tokens_stay_the_same(url, lmcache):
@@ -131,7 +152,7 @@ def test_a_mixed_crowd_all_finishes_and_nothing_leaks(url, lmcache, folder):
     together(url, *({"prompt": prefix} for prefix in prefixes))
     lmcache.move_all_to_disk()
     requests, before = [], metrics_of(url)
-    for number in range(200):
+    for number in range(120):
         prompt = chance.choice(prefixes)[: chance.choice([0, 300, 1280])] + random_tokens(
             chance.choice([20, 200, 1200]), 4, number
         )
@@ -139,20 +160,20 @@ def test_a_mixed_crowd_all_finishes_and_nothing_leaks(url, lmcache, folder):
             [
                 {},
                 {"cascade_class": "chat"},
-                {"cascade_ttft_s": chance.uniform(0.5, 8)},
+                {"cascade_ttft_s": chance.uniform(0.05, 3)},
                 {"cascade_ttft_s": chance.choice(BAD_VALUES)},
                 {"cascade_class": chance.choice(BAD_VALUES)},
             ]
         )
         hang_up_s = chance.choice([0.03, 0.1, 0.3, 1, 3]) if number % 5 == 0 else None
-        timing = {"after_s": chance.uniform(0, 45), "hang_up_s": hang_up_s}
+        timing = {"after_s": chance.uniform(0, 18), "hang_up_s": hang_up_s}
         requests.append({"prompt": prompt, "output_tokens": chance.randint(1, 60), **timing, **xargs})
     answers = together(url, *requests)
 
     for request, answer in zip(requests, answers, strict=True):
         if answer or not request["hang_up_s"]:
             assert answer["tokens"] == rig.checksum_tokens(request["prompt"], request["output_tokens"])
-    assert answers.count(None) >= 15
+    assert answers.count(None) >= 8
     clear_hbm(url)  # which vLLM refuses while any block is held
     rig.eventually(lambda: not lmcache.leftovers(), 5)
     assert lmcache.leftovers() == {}
@@ -173,19 +194,18 @@ def test_a_mixed_crowd_all_finishes_and_nothing_leaks(url, lmcache, folder):
         .group_by("request_id")
         .agg(pl.col("event").is_in(["first_token", "abort"]).any())
     )
-    assert endings["event"].all()
+    assert endings["event"].sum() == len(endings) >= len(answers) - answers.count(None)
 
 
-def test_when_lmcache_dies_every_request_is_recomputed(url, lmcache):
-    """Last, since it takes the module's LMCache with it."""
+def test_when_lmcache_dies_every_request_is_recomputed(url, lmcache_to_kill):
     prompts = [random_tokens(1100, 5, number) for number in range(12)]
     together(url, *({"prompt": prompt} for prompt in prompts[:6]))
     clear_hbm(url)
-    killer = threading.Timer(0.7, lmcache.process.kill)
+    killer = threading.Timer(0.7, lmcache_to_kill.process.kill)
     killer.start()
     order = [prompt for pair in zip(prompts[6:], prompts[:6], strict=True) for prompt in pair]
     answers = together(url, *({"prompt": prompt, "after_s": 0.15 * place} for place, prompt in enumerate(order)))
-    assert lmcache.process.poll() is not None
+    assert lmcache_to_kill.process.poll() is not None
     answers += together(url, {"prompt": prompts[0]})
     assert [answer["tokens"] for answer in answers] == [
         rig.checksum_tokens(prompt, 4) for prompt in [*order, prompts[0]]

@@ -29,20 +29,20 @@ def core(request, tmp_path, lmcache):
     transfer = lmcache.transfer_config(**{"lmcache.mp.mp_transfer_mode": mode})
     with Core(rig.write_config(tmp_path), transfer=transfer, async_scheduling=is_async) as core:
         yield core
-        core.run()
+        core.hurry()
         assert core.is_empty
         rig.eventually(lambda: not lmcache.leftovers(), 5)
         assert lmcache.leftovers() == {}
 
 
 def new_prompt(tokens):
-    return random_tokens(tokens, next(SEEDS))
+    return random_tokens(tokens, 1000, next(SEEDS))  # unlike those of other modules, which share the LMCache
 
 
 def cached_in_lmcache(core, prompt):
     """Returns the tokens of a cold run."""
     core.add(name := f"cold{next(SEEDS)}", prompt, 4)
-    core.run()
+    core.hurry()
     assert core.scheduler.reset_prefix_cache()
     return core.outputs[name]
 
@@ -69,7 +69,7 @@ def test_a_preempted_prefill_comes_back_from_dram(core, tmp_path):
     assert (again["nvme_tokens"], again["recomputed_tokens"]) == (0, 0)
     assert core.scheduler.reset_prefix_cache()
     core.add("cold", prompt, 4, kv_transfer_params={"lmcache.skip_load": True})
-    core.run()
+    core.hurry()
     assert admissions(tmp_path, "cold")["computed_tokens"].to_list() == [0]
     assert core.outputs["victim"] == core.outputs["cold"]
 
@@ -93,7 +93,7 @@ def test_decodes_that_outgrow_hbm_take_turns_and_lose_no_token(core, tmp_path):
     prompts = {name: new_prompt(1330) for name in "abc"}  # 4,032 tokens in whole blocks, of 4,096
     for name, prompt in prompts.items():
         core.add(name, prompt, 70)
-    core.run()
+    core.hurry()
     assert {name: core.outputs[name] for name in prompts} == {
         name: rig.checksum_tokens(prompt, 70) for name, prompt in prompts.items()
     }
@@ -110,7 +110,7 @@ def test_the_same_budget_restores_all_from_dram_and_a_part_from_disk(core, lmcac
     assert core.scheduler.reset_prefix_cache()
     lmcache.move_all_to_disk()
     core.add("disk", prompt, 4, cascade_ttft_s=2.5)
-    core.run()
+    core.hurry()
     tiers = pl.concat(admissions(tmp_path, name) for name in ("dram", "disk"))
     # 768 tokens take 1.55 s from this disk, and the other 1,332 take 0.73 s to compute. One chunk more takes 2.65 s.
     assert tiers.select("dram_tokens", "nvme_tokens", "recomputed_tokens").rows() == [(2048, 0, 0), (0, 768, 1280)]
@@ -142,7 +142,7 @@ def test_an_abort_leaves_nothing_behind(core, lmcache, moment):
         core.run(until=lambda: "aborted" in core.scheduler.finished_recving_kv_req_ids)
     core.core.abort_requests(["aborted"])
     core.add("after", new_prompt(300))
-    core.run()
+    core.hurry()
     assert core.endings["after"] == "length"
     assert not core.outputs["aborted"]
 
@@ -156,7 +156,7 @@ def test_a_long_wait_unpins_the_prefix_and_looks_it_up_again(core, lmcache, tmp_
     core.run(until=lambda: lmcache.leftovers().get("read_locked_count") == 8)
     core.run(until=lambda: "read_locked_count" not in lmcache.leftovers())
     assert "blocker" not in core.endings
-    core.run()
+    core.hurry()
     assert admissions(tmp_path, "patient")["dram_tokens"].to_list() == [2048]
     assert core.outputs["patient"] == cold
 
@@ -165,7 +165,7 @@ def test_a_long_wait_unpins_the_prefix_and_looks_it_up_again(core, lmcache, tmp_
 def test_a_prefix_that_leaves_hbm_during_the_wait_is_looked_up_again_with_a_cap(core, lmcache, tmp_path):
     prompt = new_prompt(2100)
     core.add("first", prompt, 4)
-    core.run()
+    core.hurry()
     lmcache.move_all_to_disk()
     read_before = lmcache.tokens_read_from_disk()
     blocker = core.add("blocker", new_prompt(4000), cascade_ttft_s=3)
@@ -185,7 +185,7 @@ def test_a_restore_that_fails_is_recomputed(core, lmcache, caplog_vllm):
     request = core.add("warm", prompt, 4)
     core.run(until=lambda: core.scheduler.connector.hit_tokens(request))
     rig.fetch(f"{lmcache.url}/cache/clear", "POST", {"force": True})
-    core.run()
+    core.hurry()
     assert "Recovered from KV load failure" in caplog_vllm.text
     assert core.outputs["warm"] == cold
 

@@ -30,6 +30,7 @@ def test_the_hook_loads_none_of_the_notebook_stack():
     assert output.splitlines()[-1] == "loaded"
 
 
+@pytest.mark.usefixtures("forked_engine")
 def test_vllm_serve_ends_with_the_cause_of_a_bad_config(tmp_path):
     config = rig.write_config(tmp_path, hardware="h100")
     with fails_with("config needs the model"), cascade.live.serve(rig.MODEL, *rig.serve_flags(), config=config):
