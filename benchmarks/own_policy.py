@@ -7,7 +7,7 @@ from measuring import REPEATS, report
 
 import cascade
 from cascade.scheduler.budget import budget_left_s
-from cascade.scheduler.restores import within_budget
+from cascade.scheduler.policies.cascade import within_budget
 
 
 def order(request, instance, state):

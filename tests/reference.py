@@ -145,7 +145,12 @@ class Reference:
         if self.scenario.concurrency is None:
             return job.arrival_s
         busy = sum(len(machine.jobs) for machine in self.machines)
-        return self.now if busy < self.scenario.concurrency else math.inf
+        idle = self.scenario.concurrency - busy
+        if idle <= 0:
+            return math.inf
+        # A client that was turned away pauses until its request's deadline.
+        pauses = sorted((job.deadline_s for job in self.jobs if job.shed), reverse=True)
+        return max(self.now, pauses[idle - 1]) if len(pauses) >= idle else self.now
 
     def pass_time(self, until):
         """Charge the interval to what each request without a first token is doing."""

@@ -14,7 +14,7 @@ from cascade.estimator import new_policy_state, prefill_s, step_s
 from cascade.profiles.deployment import Deployment, deploy
 from cascade.records import Floats, PolicyState
 from cascade.scenario import Scenario, Slo, loading_arguments, played
-from cascade.scheduler.hooks import Hooks
+from cascade.scheduler.hooks import Hooks, described, is_built_in
 from cascade.scheduler.policies import compiled_hooks, with_router
 from cascade.traces.loading import load_trace
 from cascade.traces.prefix_tree import Integers
@@ -47,6 +47,17 @@ class Experiment:
     @property
     def hooks(self) -> Hooks:
         return with_router(self.own_hooks or compiled_hooks(self.scenario.policy), self.scenario.router)
+
+    @property
+    def unused_route_hook(self) -> str | None:
+        """A warning, if the scenario's router takes the place of a function that the user wrote."""
+        policy, router = self.scenario.policy, self.scenario.router
+        if not router or is_built_in(hook := (self.own_hooks or compiled_hooks(policy)).route):
+            return None
+        return (
+            f"The route hook {described(hook)} of the policy {policy!r} was not used, because the scenario sets "
+            f"router to {router!r}. Leave router unset to route with the hook."
+        )
 
     @property
     def ttft_target_s(self) -> Floats:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from cascade.errors import printable
-from cascade.result import RunRecord
+from cascade.result import CAVEATS, RunRecord
 from cascade.scenario import Scenario
 
 
@@ -72,6 +72,4 @@ def assumptions(provenance: dict[str, Any], is_stand_in: bool) -> list[str]:
     notes += [f"The trace reader {note}." for note in provenance["trace_notes"]]
     if provenance["assumed_figures"] and "live" not in provenance:
         notes.append(f"Assumed hardware figures: {', '.join(provenance['assumed_figures'])}.")
-    if "extrapolation" in provenance:
-        notes.append(provenance["extrapolation"])
-    return notes
+    return notes + [provenance[caveat] for caveat in CAVEATS if caveat in provenance]

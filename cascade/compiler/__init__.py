@@ -1,8 +1,23 @@
 """How Cascade uses Numba: one decorator and its cache, typed records, and cheap passing of state."""
 
-from cascade.compiler.jit import compiled
-from cascade.compiler.prefetching import prefetch
+from cascade.compiler.jit import IS_INTERPRETED, compile_for, compiled, compiled_without_gil
+from cascade.compiler.methods import CalledBack, compiled_methods, public_methods
 from cascade.compiler.references import by_reference
-from cascade.compiler.tables import Int32, Record, Table, new_table, numba_type
+from cascade.compiler.tables import Int32, Record, Table, new_table, numba_type, prefetch
 
-__all__ = ["Int32", "Record", "Table", "by_reference", "compiled", "new_table", "numba_type", "prefetch"]
+__all__ = [
+    "IS_INTERPRETED",
+    "CalledBack",
+    "Int32",
+    "Record",
+    "Table",
+    "by_reference",
+    "compile_for",
+    "compiled",
+    "compiled_methods",
+    "compiled_without_gil",
+    "new_table",
+    "numba_type",
+    "prefetch",
+    "public_methods",
+]

@@ -1,7 +1,10 @@
 """The `compiled` decorator, and where its results are kept."""
 
+import contextlib
 import hashlib
+import shutil
 import tempfile
+import time
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -16,11 +19,18 @@ from cascade.errors import CascadeWarning
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# With NUMBA_DISABLE_JIT=1 everything runs as plain Python, slowly, so that a debugger can step through it.
+IS_INTERPRETED = bool(numba.config.DISABLE_JIT)
+OPTIONS = {"_nrt": False, "error_model": "numpy"}
+
 # All that compiled code is made of, constants included.
 _SOURCES = (
-    *("compiler/*.py", "records.py", "estimator.py", "scheduler/*.py", "kv/*.py"),
-    *("backends/native/*.py", "profiles/step_times.py", "traces/prefix_tree.py", "traces/describing.py"),
+    *("compiler/*.py", "records.py", "estimator.py", "scheduler/**/*.py", "kv/*.py"),
+    *("backends/cluster/*.py", "backends/native/loop.py"),
+    *("profiles/step_times.py", "traces/prefix_tree.py", "traces/describing.py"),
 )
+_MOST_ENGINES = 3  # so that a few environments or branches can take turns
+_UNUSED_FOR_S = 14 * 86_400
 
 
 def compiled(function: Function) -> Function:
@@ -28,7 +38,24 @@ def compiled(function: Function) -> Function:
 
     Forbidding that lets Numba drop the reference counting that it would do at every call.
     """
-    dispatcher = numba.njit(nogil=True, _nrt=False, error_model="numpy")(function)
+    return _compiled(function, nogil=False)
+
+
+def compiled_without_gil(function: Function) -> Function:
+    """The same, for a call long enough that other threads should run meanwhile."""
+    return _compiled(function, nogil=True)
+
+
+def compile_for(function: Callable[..., Any], *examples: object) -> None:
+    """Compile it now, for arguments like these, rather than at its first call."""
+    if not IS_INTERPRETED:
+        cast(Any, function).compile(tuple(map(numba.typeof, examples)))
+
+
+def _compiled(function: Function, *, nogil: bool) -> Function:
+    if IS_INTERPRETED:
+        return function
+    dispatcher = numba.njit(nogil=nogil, **OPTIONS)(function)
     _share_one_version(dispatcher)
     # Pickled by name, so that another machine uses its own compiled copy.
     dispatcher.__reduce_ex__ = lambda protocol: function.__qualname__
@@ -68,6 +95,7 @@ def _cache_folder() -> Path | None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
+        folder.touch()
     except OSError as error:
         message = (
             f"Cannot keep the compiled engine in {root} ({error.strerror}), so every process will compile it. "
@@ -75,4 +103,14 @@ def _cache_folder() -> Path | None:
         )
         warnings.warn(message, CascadeWarning, stacklevel=2)
         return None
+    _prune(folder.parent)
     return folder
+
+
+def _prune(engines: Path) -> None:
+    """Every upgrade, and every edit of the engine, leaves a compiled copy behind."""
+    with contextlib.suppress(OSError):  # another process may be pruning too
+        used_s = {folder: folder.stat().st_mtime for folder in engines.iterdir()}
+        for place, folder in enumerate(sorted(used_s, key=used_s.__getitem__, reverse=True)):
+            if place >= _MOST_ENGINES or used_s[folder] < time.time() - _UNUSED_FOR_S:
+                shutil.rmtree(folder, ignore_errors=True)

@@ -13,7 +13,7 @@ from cascade.runs.capacity import bracket, search
 from cascade.runs.sweep import with_targets_of
 from cascade.scenario import Scenario
 from cascade.scheduler.policies import get_policy
-from cascade.scheduler.steps import fixed_chunk
+from cascade.scheduler.policies.fcfs import fixed_chunk
 
 OVERLOAD = 1.25  # times the baseline's fair capacity
 CHUNK_SIZES = (256, 512, 1024, 2048)

@@ -42,6 +42,22 @@ def find_hbm_hits(kv: KvManager, claim: Claim, tokens: int, instances: Table[Ins
 
 
 @compiled
+def hbm_hit_tokens(kv: KvManager, claim: Claim, tokens: int, instance: int) -> int:
+    """The same for one instance."""
+    block_size, run_index = kv.settings.block_size, claim.shared_run
+    while run_index != NO_RUN:
+        run = kv.runs[run_index]
+        for holder in range(instance if run.holders == kv.settings.instances else 0, run.holders):
+            copy = kv.copies[copy_index(run, holder, HBM)]
+            if copy.owner == instance and copy.blocks:
+                return min(run.start + copy.blocks, (tokens - 1) // block_size) * block_size
+            if copy.owner in (instance, NOBODY):
+                break
+        run_index = run.parent
+    return 0
+
+
+@compiled
 def _longest_anywhere(kv: KvManager, tier: int, run_index: int, above: int, most: int) -> tuple[int, int]:
     """The longest prefix in any node's tier, between `above` and `most` blocks, and the first node with it."""
     longest, node = above, NOBODY

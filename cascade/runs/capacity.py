@@ -13,7 +13,7 @@ from cascade.charts.result_tables import page_of_capacity
 from cascade.errors import CascadeError, unknown_name
 from cascade.result import LENGTH_BINS, CapacityRecord, Find, Thresholds
 from cascade.runs.batch import run_batch
-from cascade.runs.execution import warn_of_extrapolation
+from cascade.runs.execution import warn_of_caveats
 from cascade.runs.sweep import with_targets_of
 from cascade.scenario import Scenario, depends_on_seed
 
@@ -187,7 +187,7 @@ def capacity(
     starts = {(name, drawn.seed): drawn.replace(policy=name) for name in names for drawn in by_seed}
     searches = search(starts, find, thresholds, scheduler=scheduler, progress=progress)
     tried = [trial for trials in searches.values() for trial in trials.values()]
-    warn_of_extrapolation(trial.provenance for trial in tried)
+    warn_of_caveats(trial.provenance for trial in tried)
 
     rows = [
         _row(scenario, find, [trials for (policy, _), trials in searches.items() if policy == name], gpu_hour_price)

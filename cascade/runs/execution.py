@@ -18,12 +18,12 @@ from cascade.backends.native.watchers import Watcher
 from cascade.errors import CascadeWarning
 from cascade.profiles.deployment import extrapolation
 from cascade.progress import Progress, progress_bar
-from cascade.result import RunRecord
+from cascade.result import CAVEATS, RunRecord
 
 
-def warn_of_extrapolation(provenances: Iterable[dict[str, Any]]) -> None:
-    """Once, however many of the runs went too far."""
-    for message in dict.fromkeys(each["extrapolation"] for each in provenances if "extrapolation" in each):
+def warn_of_caveats(provenances: Iterable[dict[str, Any]]) -> None:
+    """Each once, however many of the runs it bears on."""
+    for message in dict.fromkeys(each[caveat] for each in provenances for caveat in CAVEATS if caveat in each):
         warnings.warn(message, CascadeWarning, stacklevel=3)
 
 
@@ -62,5 +62,6 @@ def provenance(experiment: Experiment) -> dict[str, Any]:
         "dram_kv_tokens": deployment.dram_blocks * block_size,
         "nvme_kv_tokens": deployment.nvme_blocks * block_size,
         "assumed_figures": list(deployment.assumed),
+        **({"unused_route_hook": unused} if (unused := experiment.unused_route_hook) else {}),
         **({"served_model": deployment.served_model} if deployment.served_model else {}),
     }

@@ -6,7 +6,6 @@ import operator
 import polars as pl
 
 from cascade.backends.experiment import prepare
-from cascade.backends.native.state import LOADING, PREFILLING, STAGING
 from cascade.backends.native.watchers import EventLog
 from cascade.charts.explanation import DECODE, PREEMPTED, PREFILL, QUEUE, QUEUE_IN_TIER_2, TO_DRAM, TO_HBM, Explanation
 from cascade.charts.labels import setting
@@ -15,6 +14,7 @@ from cascade.progress import Progress
 from cascade.records import TIER_2
 from cascade.result import RunRecord
 from cascade.runs.execution import run_experiment
+from cascade.scheduler.queues import LOADING, PREFILLING, STAGING
 
 
 def explain(result: RunRecord, request: int, against: str | None, report: Progress) -> Explanation:

@@ -8,13 +8,11 @@ import numpy as np
 from cascade.backends.experiment import policy_state
 from cascade.compiler import new_table
 from cascade.estimator import REFERENCE_TOKENS, estimate_s
-from cascade.kv.links import restore_s
-from cascade.kv.local_offer import idle_links, price
+from cascade.kv.links import idle_links, price, restore_s
 from cascade.profiles.deployment import deploy
 from cascade.records import UNPLACED, Instance, Offer, Request
 from cascade.scenario import Scenario
-from cascade.scheduler.restores import within_budget
-from cascade.scheduler.tiers import by_slack
+from cascade.scheduler.policies.cascade import by_slack, within_budget
 
 _CURVE_POINTS = 60
 

@@ -15,7 +15,7 @@ from cascade.charts.result_tables import page_of
 from cascade.errors import CascadeError
 from cascade.progress import ignore_progress
 from cascade.result import FORMAT_VERSION, RunRecord
-from cascade.runs.execution import run_with_progress, warn_of_extrapolation
+from cascade.runs.execution import run_with_progress, warn_of_caveats
 from cascade.scenario import Scenario
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ def simulate(scenario: Scenario, *, progress: bool = True) -> Result:
     A long run shows a progress bar on standard error, unless `progress` is false.
     """
     result = as_result(run_with_progress(prepare(scenario), shown=progress))
-    warn_of_extrapolation([result.provenance])
+    warn_of_caveats([result.provenance])
     return result
 
 
@@ -127,5 +127,5 @@ def compare(scenario: Scenario, policies: Iterable[str] = PAPER_POLICIES, *, pro
     experiment = prepare(scenario)
     variants = (dataclasses.replace(experiment, scenario=variant) for variant in scenarios)
     comparison = Comparison(as_result(run_with_progress(variant, shown=progress)) for variant in variants)
-    warn_of_extrapolation(result.provenance for result in comparison.values())
+    warn_of_caveats(result.provenance for result in comparison.values())
     return comparison

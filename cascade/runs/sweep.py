@@ -17,7 +17,7 @@ from cascade.errors import CascadeError, CascadeWarning
 from cascade.profiles.deployment import deploy
 from cascade.result import LENGTH_BINS
 from cascade.runs.batch import describe_failures, run_batch
-from cascade.runs.execution import warn_of_extrapolation
+from cascade.runs.execution import warn_of_caveats
 from cascade.runs.jobs import Job, Outcome
 from cascade.runs.keys import Keys
 from cascade.scenario import LOADING_FIELDS, Scenario, Slo, scenario_fields
@@ -74,7 +74,7 @@ def sweep(
     ]
     if failures := describe_failures(scenarios, outcomes):
         warnings.warn(f"{failures} See the error column.", CascadeWarning, stacklevel=2)
-    warn_of_extrapolation(outcome.get("provenance", {}) for outcome in outcomes)
+    warn_of_caveats(outcome.get("provenance", {}) for outcome in outcomes)
     table = pl.DataFrame(rows, infer_schema_length=None)
     return table.select(pl.exclude("error"), pl.col("error").cast(pl.String))
 

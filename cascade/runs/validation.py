@@ -22,7 +22,7 @@ from cascade.profiles.importers.sources import has_layer_tables, import_profile
 from cascade.profiles.layers import LayerProfile, MeasuredDeployment
 from cascade.progress import ignore_progress, progress_bar
 from cascade.result import Check
-from cascade.runs.execution import run_experiment, warn_of_extrapolation
+from cascade.runs.execution import run_experiment, warn_of_caveats
 from cascade.runs.recordings import read_recording
 from cascade.runs.simulation import simulate
 from cascade.scenario import Scenario
@@ -154,7 +154,7 @@ def check_points(path: Path, overrides: Mapping[str, Any], *, progress: bool) ->
                     f"{path}, line {point['line']}: its requests exceed HBM or max_model_len. Check the deployment."
                 )
             report(len(results))
-    warn_of_extrapolation(result.provenance for result in results)
+    warn_of_caveats(result.provenance for result in results)
     rows = table.select(
         pl.exclude("line", "ttft_ms", "tpot_ms"),
         measured_ttft_s=pl.col("ttft_ms") / 1000,

@@ -36,3 +36,9 @@ def guarded_slack_s(request: Request, instance: Instance, state: PolicyState) ->
     """The same, by the cautious estimate of Eq. 3."""
     latency_s = estimate_s(request, instance, state, request.computed_tokens)
     return budget_left_s(request, latency_s, instance.now_s)
+
+
+@compiled
+def next_token_due_s(first_token_s: float, generated_tokens: int, tpot_target_s: float) -> float:
+    """The latest that a decode's next token may come, should it be the last."""
+    return first_token_s + generated_tokens * tpot_target_s

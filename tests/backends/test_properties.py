@@ -14,14 +14,15 @@ from random_cases import random_case, write_rows
 
 import cascade
 from cascade import catalog
+from cascade.backends.cluster.lifecycle import end_request, send_requests
+from cascade.backends.cluster.state import new_cluster
 from cascade.backends.experiment import prepare
-from cascade.backends.native.driver import compile_engine
-from cascade.backends.native.state import FINISHED, new_cluster
-from cascade.compiler import new_table
+from cascade.backends.native.loop import advance, new_alarms
+from cascade.compiler import by_reference, new_table
 from cascade.kv.state import HBM
 from cascade.records import NOBODY, Instance, PolicyState, Request
-from cascade.scheduler import queue
-from cascade.scheduler.steps import LARGEST_CHUNK, fixed_chunk
+from cascade.scheduler import heap, queues
+from cascade.scheduler.policies.qoserve import LARGEST_CHUNK
 
 seeded = settings(derandomize=True, deadline=None, max_examples=30, database=None)
 cases = st.tuples(st.integers(1000, 10**6), st.sampled_from(tuple(catalog.policy_names)))
@@ -48,7 +49,7 @@ def test_tokens_are_conserved_and_the_parts_of_ttft_add_up(folder, case):
     assert parts.sum(axis=1) == pytest.approx(completed["ttft_s"].to_numpy(), abs=1e-9)
 
 
-def check_integrity(cluster, most_step_tokens):
+def check_integrity(cluster):
     """Recount every cache from its copies, without trusting the running totals."""
     kv, now_s = cluster.kv, cluster.clock.now_s
     for cache in kv.caches.flat:
@@ -60,30 +61,51 @@ def check_integrity(cluster, most_step_tokens):
         assert 0 <= cache.pinned_blocks <= cache.capacity_blocks - blocks
     # A link that has carried more than its speed allows would have been busy for longer than has passed.
     assert (kv.links["busy_s"] <= np.maximum(kv.links["free_at_s"], now_s) + 1e-9).all()
-    for instance, worker in zip(cluster.instances, cluster.workers, strict=True):
-        chunks = cluster.requests["chunk_tokens"][cluster.prefills[instance.index, : worker.chunks]]
-        assert instance.decodes + instance.prefills <= cluster.state.max_batch_size
+    scheduler = cluster.scheduler
+    most_step_tokens = LARGEST_CHUNK if scheduler.sizes_chunks else scheduler.state.chunk_size
+    for instance, its_queues in zip(cluster.instances, scheduler.queues, strict=True):
+        chunks = cluster.requests["chunk_tokens"][scheduler.chunks[instance.index, : its_queues.chunks]]
+        assert instance.decodes + instance.prefills <= scheduler.state.max_batch_size
         assert instance.decodes + chunks.sum() <= most_step_tokens
+
+
+def in_slices(scenario):
+    """The cluster after every five events, each time with its integrity checked. In the end it must hold nothing."""
+    cluster, alarms = by_reference(new_cluster(prepare(scenario))), new_alarms(scenario.instances)
+    send_requests(cluster, scenario.concurrency or 1)
+    while cluster.clock.ended < len(cluster.requests):
+        advance(cluster, alarms, 5)
+        check_integrity(cluster)
+        yield cluster
+    assert not cluster.kv.caches[HBM]["pinned_blocks"].any()
+    assert not cluster.kv.copies["pins"].any()
+    assert not cluster.ledgers["awaits_transfer"].any()
+    for count in ("pending_tokens", "tier2_requests", "unfinished_requests", "prefills", "decodes"):
+        assert not cluster.instances[count].any()
 
 
 @settings(seeded, max_examples=15)
 @given(cases)
 def test_no_tier_or_link_exceeds_its_size_and_every_request_ends_once(folder, case):
-    experiment = prepare(random_case(*case, folder, count=30)[1])
-    cluster = new_cluster(experiment)
-    advance, hooks = compile_engine(cluster), experiment.hooks
     ended_at = {}
-    most_step_tokens = cluster.state.chunk_size if hooks.chunk_size is fixed_chunk else LARGEST_CHUNK
-    while cluster.clock.ended < len(cluster.requests):
-        advance(cluster, hooks, 5)
-        check_integrity(cluster, most_step_tokens)
-        ended = np.flatnonzero(cluster.ledgers["phase"] >= FINISHED)
+    for cluster in in_slices(random_case(*case, folder, count=30)[1]):
+        ended = np.flatnonzero(cluster.scheduler.statuses["phase"] >= queues.FINISHED)
         assert len(ended) == cluster.clock.ended
         for index in ended:
             assert ended_at.setdefault(index, at := cluster.ledgers[index].last_token_s) == at
-    assert not cluster.kv.caches[HBM]["pinned_blocks"].any()
-    assert not cluster.kv.copies["pins"].any()
-    assert not cluster.instances["pending_tokens"].any()
+
+
+def test_a_request_that_is_ended_in_any_phase_gives_back_all_that_it_held(folder):
+    phases = [queues.STAGING, queues.WAITING, queues.LOADING, queues.PREFILLING, queues.DECODING]
+    cut_short = set()
+    for seed in range(20):
+        for turn, cluster in enumerate(in_slices(random_case(seed, "cascade", folder)[1])):
+            phase = phases[turn % len(phases)]
+            for index in np.flatnonzero(cluster.scheduler.statuses["phase"] == phase)[: turn % 3 == 0]:
+                end_request(cluster, cluster.requests[index], cluster.clock.now_s)
+                assert cluster.scheduler.statuses[index].phase == queues.REJECTED
+                cut_short.add(phase)
+    assert cut_short == set(phases)
 
 
 def test_the_same_seed_gives_the_same_bytes():
@@ -152,14 +174,14 @@ def test_a_policy_that_reads_all_it_can_learns_nothing_of_output_lengths(play):
 @seeded
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 5), st.booleans()), max_size=60))
 def test_a_queue_yields_in_rank_order_whatever_is_removed_from_it(entries):
-    ranks, first, inside = new_table(queue.Rank, len(entries) + 1), NOBODY, []
+    ranks, first, inside = new_table(heap.Rank, len(entries) + 1), NOBODY, []
     for index, (tier, key, removes) in enumerate(entries):
         ranks[index].tier, ranks[index].key = tier, key
-        first = queue.push(ranks, first, index)
+        first = heap.push(ranks, first, index)
         inside.append((tier, key, index))
         if removes:
-            first = queue.remove(ranks, first, inside.pop(key % len(inside))[-1])
+            first = heap.remove(ranks, first, inside.pop(key % len(inside))[-1])
     for *_, index in sorted(inside):
         assert first == index
-        first = queue.remove(ranks, first, first)
+        first = heap.remove(ranks, first, first)
     assert first == NOBODY

@@ -37,8 +37,6 @@ MUST_OCCUR = {
 
 def check_case(seed, policy, folder):
     rows, scenario = random_case(seed, policy, folder)
-    if policy == "shed":  # the reference does not know when a refused client sends its next request
-        scenario = scenario.replace(concurrency=None)
     reference = Reference(rows, scenario, deploy(scenario))
     expected = [as_row(job) for job in reference.run()]
     actual = cascade.simulate(scenario).requests.with_columns(

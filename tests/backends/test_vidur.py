@@ -90,7 +90,7 @@ def test_an_own_policy_runs_and_is_blamed_for_its_faults(play):
     assert result.requests["ttft_s"].arg_sort().to_list() == [0, 2, 1]
     assert result.provenance["versions"]["vidur"] == "0.0.26"
     cascade.register_policy("third", fcfs.replace(tier=lambda request, instance, state: 3))
-    with pytest.raises(cascade.CascadeError, match="The tier hook must return 1 or 2"):
+    with pytest.raises(cascade.CascadeError, match=r"The tier hook .* must return 1 or 2"):
         play(*ROWS, policy="third", backend="vidur")
 
 

@@ -4,7 +4,9 @@ import pytest
 from random_cases import write_rows
 
 import cascade
-from cascade.kv import hbm, index, pool, restore
+from cascade.kv import hbm, index
+from cascade.kv import transfers as pool
+from cascade.kv import transfers as restore
 from cascade.kv.state import HBM, new_kv_manager
 from cascade.profiles.deployment import deploy
 

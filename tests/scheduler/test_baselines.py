@@ -96,3 +96,11 @@ def test_a_biased_estimator_misleads_the_policy_and_leaves_the_gpu_alone(play, b
     biased = play((0, 8000, 1), slo=targets(0.55), estimator_bias=bias).requests
     assert (biased["was_in_tier2"][0], biased["ttft_s"][0]) == (is_demoted, exact["ttft_s"][0])
     assert 0.55 - biased["budget_s"][0] == pytest.approx(bias * (0.55 - exact["budget_s"][0]))
+
+
+def test_a_closed_loop_client_that_is_shed_waits_out_its_target_before_it_sends_again(play):
+    """One slot, with 2% of overbooking, takes two requests. The third client is turned away while they decode."""
+    settings = {"policy": "shed", "concurrency": 3, "max_batch_size": 1, "slo": {"default": {"ttft_s": 0.5}}}
+    requests = play(*[(0, 100, 2000)] * 6, **settings).requests
+    assert requests["shed"].to_list() == [False, False, True, True, True, True]
+    assert requests["arrival_s"].to_list() == [0, 0, 0, 0.5, 1, 1.5]

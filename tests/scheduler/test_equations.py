@@ -10,7 +10,8 @@ from cascade.compiler import new_table
 from cascade.kv import links
 from cascade.profiles.step_times import TABLE_TOKENS, AttentionTerms, StepTimes
 from cascade.records import TIER_1, TIER_2, UNPLACED, Instance, Offer, Request
-from cascade.scheduler import budget, order, preemption, restores, steps, tiers
+from cascade.scheduler import budget
+from cascade.scheduler.policies import cascade, cascade_literal, edf
 
 NO_ATTENTION = AttentionTerms(0, 0, 0, 0, 0)
 
@@ -110,8 +111,8 @@ def test_eq_6_and_7_over_legs():
 def test_a_long_prompt_is_more_urgent_than_a_short_one_with_an_earlier_deadline():
     long, short = record(Request, deadline_s=5.0, estimate_s=3.0), record(Request, deadline_s=4.0, estimate_s=0.1)
     context = record(Instance), state_with()
-    assert order.least_budget(long, *context) < order.least_budget(short, *context)
-    assert order.earliest_deadline(short, *context) < order.earliest_deadline(long, *context)
+    assert cascade.least_budget(long, *context) < cascade.least_budget(short, *context)
+    assert edf.earliest_deadline(short, *context) < edf.earliest_deadline(long, *context)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +129,7 @@ def test_a_long_prompt_is_more_urgent_than_a_short_one_with_an_earlier_deadline(
 def test_demotion_goes_by_the_actual_load_and_promotion_by_eq_3(tier, left_s, expected):
     """100 tokens take 0.11 s at the actual load and 0.22 s at the most, so Eq. 3 gives 0.165 s."""
     request = record(Request, prefill_tokens=100, deadline_s=7 + left_s, tier=tier)
-    assert tiers.by_slack(request, record(Instance, now_s=7.0), state_with()) == expected
+    assert cascade.by_slack(request, record(Instance, now_s=7.0), state_with()) == expected
 
 
 def restore_choice(hook, offer, target_s):
@@ -141,36 +142,31 @@ def restore_choice(hook, offer, target_s):
 
 def test_a_restore_leaves_time_to_recompute_the_rest():
     slow = nvme_offer(1000, 0.0, 0.002)
-    assert restore_choice(restores.within_budget, slow, 2.1) == 1000
+    assert restore_choice(cascade.within_budget, slow, 2.1) == 1000
     # 420 tokens: 0.84 s, and 0.65 s for the other 590. With 430 it would be 1.50 s in all.
-    assert restore_choice(restores.within_budget, slow, 1.495) == 420
-    assert restore_choice(restores.within_initial_budget, slow, 1.495) == 730
+    assert restore_choice(cascade.within_budget, slow, 1.495) == 420
+    assert restore_choice(cascade_literal.within_initial_budget, slow, 1.495) == 730
 
 
 def test_a_long_restore_can_fit_where_a_short_one_does_not():
     offer = nvme_offer(1000, 0.5, 0.0001)
-    assert restore_choice(restores.within_budget, offer, 0.7) == 1000  # 0.62 s; none takes 1.12 s, and half 1.12 s
+    assert restore_choice(cascade.within_budget, offer, 0.7) == 1000  # 0.62 s; none takes 1.12 s, and half 1.12 s
 
 
 def test_when_nothing_fits_the_earliest_first_token_wins():
-    assert restore_choice(restores.within_budget, nvme_offer(1000, 0.0, 0.0005), 0.1) == 1000
-    assert restore_choice(restores.within_budget, nvme_offer(1000, 0.0, 0.005), 0.1) == 0
+    assert restore_choice(cascade.within_budget, nvme_offer(1000, 0.0, 0.0005), 0.1) == 1000
+    assert restore_choice(cascade.within_budget, nvme_offer(1000, 0.0, 0.005), 0.1) == 0
 
 
 def test_tier_2_is_evicted_first_and_then_the_largest_budget():
     context = record(Instance, now_s=1.0), state_with()
     victims = [(TIER_1, 2.0), (TIER_1, 9.0), (TIER_2, 0.5)]
-    scores = [preemption.most_budget(record(Request, tier=tier, deadline_s=at), *context) for tier, at in victims]
+    scores = [cascade.most_budget(record(Request, tier=tier, deadline_s=at), *context) for tier, at in victims]
     assert scores == sorted(scores)
     assert len(set(scores)) == 3
 
 
 def test_a_victim_spills_only_within_its_budget():
     request = record(Request, prefill_tokens=300, computed_tokens=200, deadline_s=0.265)  # 0.1 s to spare
-    assert preemption.spill_within_budget(request, record(Instance), state_with(), 0.09)
-    assert not preemption.spill_within_budget(request, record(Instance), state_with(), 0.11)
-
-
-def test_credit_accrues_up_to_one_chunk():
-    assert steps.accrue_credit(10.0, 0.01, 400) == 14
-    assert steps.accrue_credit(401.0, 0.01, 400) == 401
+    assert cascade.spill_within_budget(request, record(Instance), state_with(), 0.09)
+    assert not cascade.spill_within_budget(request, record(Instance), state_with(), 0.11)

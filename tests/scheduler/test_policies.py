@@ -82,8 +82,8 @@ def test_a_chunk_of_nothing_does_not_hang(play):
 @pytest.mark.parametrize(
     ("hooks", "message"),
     [
-        ({"order": lambda request, instance, state: (0.0, math.nan)}, "order hook returned NaN"),
-        ({"route": lambda request, instance, state: (math.nan, 0.0)}, "route hook returned NaN"),
+        ({"order": lambda request, instance, state: (0.0, math.nan)}, "order hook .* returned NaN"),
+        ({"route": lambda request, instance, state: (math.nan, 0.0)}, "route hook .* returned NaN"),
         ({"tier": lambda request, instance, state: 7}, "must return 1 or 2"),
         ({"order": lambda request, instance, state: (0, request.output_tokens)}, "(?s)order hook.*output_tokens"),
         ({"oder": lambda request, instance, state: (0, 0)}, "Did you mean 'order'"),
@@ -115,11 +115,14 @@ def gives_up(request, instance, state):
 @pytest.mark.parametrize(
     ("hooks", "message"),
     [
-        ({"order": divides_by_nothing}, "order hook raised ZeroDivisionError.* It is divides_by_nothing, at line"),
-        ({"after_step": reads_too_far}, "after_step hook raised IndexError.* It is reads_too_far"),
+        ({"order": divides_by_nothing}, "order hook `divides_by_nothing` .line \\d+ .* raised ZeroDivisionError"),
+        ({"after_step": reads_too_far}, "after_step hook `reads_too_far` .* raised IndexError"),
         ({"route": gives_up}, "route hook .*(gives_up|no victim suits me)"),
-        ({"chunk_size": lambda request, instance, state: math.nan}, r"chunk_size hook returned NaN.*test_policies\.py"),
-        ({"restore": lambda request, instance, state, offer: math.inf}, "restore hook returned NaN, or an infinite"),
+        (
+            {"chunk_size": lambda request, instance, state: math.nan},
+            r"size hook .*test_policies\.py. returned NaN",
+        ),
+        ({"restore": lambda request, instance, state, offer: math.inf}, "restore hook .* or an infinite"),
         ({"victim": lambda request, instance, state: request.budget_s}, "victim hook .*<lambda>.* takes a pair"),
         ({"victim": lambda request: (0, 0)}, "victim hook .*<lambda>.* cannot be compiled"),
         ({"victim": lambda request, instance, state: (0, open("file"))}, "victim hook .*<lambda>.* cannot be compiled"),  # noqa: PTH123, SIM115

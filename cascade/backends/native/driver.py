@@ -4,53 +4,50 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
 
-import numba
-import numpy as np
-import polars as pl
 from numba.core import event
 
+from cascade.backends.cluster.bookkeeping import outcomes_of
+from cascade.backends.cluster.lifecycle import send_requests
+from cascade.backends.cluster.state import new_cluster
 from cascade.backends.experiment import Experiment
 from cascade.backends.metrics import Outcomes
-from cascade.backends.native.loop import advance
-from cascade.backends.native.state import REJECTED, Cluster, new_cluster
+from cascade.backends.native.loop import advance, new_alarms
 from cascade.backends.native.watchers import Watcher
+from cascade.compiler import by_reference
 from cascade.progress import Progress
-from cascade.scheduler.hooks import HOOKS_TYPE, Hooks, blamed
+from cascade.scheduler.hooks import blamed
 
 # Compiled code ignores Ctrl-C, so it comes back to Python about this often.
 _SLICE_S = 0.05
-_COMPILING = threading.Lock()
-
-_LEDGER_COLUMNS = (
-    *("first_token_s", "last_token_s", "max_token_gap_s", "queue_s", "restore_s", "preempt_s", "prefill_s"),
-    *("hbm_tokens", "dram_tokens", "nvme_tokens", "was_in_tier2", "decode_preemptions"),
-    *("arrival_decodes", "arrival_context_tokens", "planned_reuse_tokens"),
-)
 
 
 def run(experiment: Experiment, report: Progress, watcher: Watcher | None = None) -> Outcomes:
     """`report` is called many times a second, and stops the run by raising."""
     began_cpu_s = time.thread_time()
     cluster = watcher.prepare(new_cluster(experiment)) if watcher else new_cluster(experiment)
+    alarms = new_alarms(experiment.scenario.instances)
     cpu_s = time.thread_time() - began_cpu_s
-    advance_by, hooks = compile_engine(cluster), experiment.hooks
+    with event.install_listener("numba:compile", _CompileNotice()):
+        handle = by_reference(cluster)
+        advance(handle, alarms, 0)
+        send_requests(handle, experiment.scenario.concurrency or 1)
 
     report(0)
     events = 10 if watcher else 1000
     while cluster.clock.ended < len(cluster.requests):
         began_cpu_s = time.thread_time()
-        with _ctrl_c_deferred(), blamed(hooks, cluster.state):
-            advance_by(cluster, hooks, events)
+        with _ctrl_c_deferred(), blamed(cluster.scheduler.hooks, cluster.scheduler.state):
+            advance(handle, alarms, events)
         slice_s = time.thread_time() - began_cpu_s
         cpu_s += slice_s
         most = watcher.look(cluster, events) if watcher else 4 * events
         events = max(1, min(most, int(events * _SLICE_S / max(slice_s, 1e-6))))
         report(int(cluster.clock.ended))
-    return outcomes_of(cluster, cpu_s)
+    return Outcomes(outcomes_of(cluster), cpu_s)
 
 
 @contextmanager
@@ -69,13 +66,6 @@ def _ctrl_c_deferred() -> Iterator[None]:
             signal.raise_signal(signal.SIGINT)
 
 
-def compile_engine(cluster: Cluster) -> Callable[[Cluster, Hooks, int], None]:
-    """`advance`, taking any policy's hooks as function pointers."""
-    with _COMPILING, event.install_listener("numba:compile", _CompileNotice()):
-        entry = cast(Any, advance).compile((numba.typeof(cluster), HOOKS_TYPE, numba.int64))
-    return cast(Callable[[Cluster, Hooks, int], None], entry)
-
-
 class _CompileNotice(event.Listener):  # type: ignore[misc]
     def on_start(self, started: Any) -> None:
         if started.data["dispatcher"] is advance:
@@ -83,16 +73,3 @@ class _CompileNotice(event.Listener):  # type: ignore[misc]
 
     def on_end(self, ended: Any) -> None:
         """Numba requires both."""
-
-
-def outcomes_of(cluster: Cluster, cpu_s: float) -> Outcomes:
-    requests, ledgers, claims = (np.asarray(table) for table in (cluster.requests, cluster.ledgers, cluster.kv.claims))
-    from_requests = ("arrival_s", "budget_s", "generated_tokens", "preemptions")
-    columns = {
-        **{name: requests[name] for name in from_requests},
-        **{name: ledgers[name] for name in _LEDGER_COLUMNS},
-        "instance": claims["instance"],
-        "rejected": ledgers["phase"] == REJECTED,
-    }
-    table = pl.DataFrame({name: np.ascontiguousarray(column) for name, column in columns.items()})
-    return Outcomes(table, cpu_s)

@@ -1,79 +1,97 @@
-"""The event loop. At one moment, hops end first, then requests arrive, then instances step."""
+"""The event loop. At one moment, the cluster's timers fire first, and then its instances step, in their order."""
 
 import math
+from typing import Any
 
-from cascade.backends.native.batching import start_step
-from cascade.backends.native.completion import advance_decodes, end_step
-from cascade.backends.native.events import set_alarm
-from cascade.backends.native.intake import arrive, end_hop
-from cascade.backends.native.state import Cluster
-from cascade.compiler import by_reference, compiled
-from cascade.estimator import step_s
-from cascade.kv.cache import trim
+import numpy as np
+
+from cascade.backends.cluster.bookkeeping import note_chunk
+from cascade.backends.cluster.decodes import advance_decodes
+from cascade.backends.cluster.lifecycle import fire_timer
+from cascade.backends.cluster.state import Cluster
+from cascade.backends.cluster.steps import end_step, grow_decodes, start_step
+from cascade.backends.cluster.timers import next_timer_s
+from cascade.compiler import Record, Table, compiled, compiled_without_gil, new_table
+from cascade.estimator import attention_pairs, step_s
 from cascade.kv.hbm import free_blocks
 from cascade.kv.state import HBM
 from cascade.records import NOBODY
-from cascade.scheduler.hooks import Hooks
 
 
-@compiled
-def advance(cluster: Cluster, hooks: Hooks, events: int) -> None:
+class Alarm(Record):
+    """An instance's next step boundary; or, in the upper half of their tournament, the earlier of two."""
+
+    at_s: float
+    instance: int
+
+
+def new_alarms(instances: int) -> Any:
+    leaves = 1 << (instances - 1).bit_length()
+    return new_table(Alarm, 2 * leaves, at_s=np.inf, instance=np.arange(2 * leaves) - leaves)
+
+
+@compiled_without_gil
+def advance(cluster: Cluster, alarms: Table[Alarm], events: int) -> None:
     """Handle this many events, or all that are left."""
-    _handle_events(by_reference(cluster), by_reference(hooks), events)
-
-
-@compiled
-def _handle_events(cluster: Cluster, hooks: Hooks, events: int) -> None:
-    clock = cluster.clock
-    while events > 0 and clock.ended < len(cluster.requests):
-        hop_s = math.inf if clock.transfers == NOBODY else cluster.hops[clock.transfers].key
-        arrival_s = _next_arrival_s(cluster)
-        events = _coast(cluster, min(hop_s, arrival_s), events) - 1
-        boundary_s = cluster.alarms[1].at_s
-        clock.now_s = min(hop_s, arrival_s, boundary_s)
-        if clock.now_s == math.inf:
-            raise RuntimeError("Requests remain but nothing is due. This is a bug in Cascade.")
-        if hop_s == clock.now_s:
-            end_hop(cluster)
-        elif arrival_s == clock.now_s:
-            arrive(cluster, hooks)
+    while events > 0 and cluster.clock.ended < len(cluster.requests):
+        timer_s = next_timer_s(cluster)
+        events = _coast(cluster, alarms, timer_s, events) - 1
+        now_s, number = alarms[1].at_s, alarms[1].instance
+        if now_s < timer_s:
+            if cluster.workers[number].is_stepping:
+                end_step(cluster, number, now_s)
+            _set_alarm(alarms, number, _step_end_s(cluster, number) if start_step(cluster, number, now_s) else math.inf)
+        elif timer_s < math.inf:
+            number = fire_timer(cluster)
+            if number != NOBODY and alarms[len(alarms) // 2 + number].at_s == math.inf:
+                _set_alarm(alarms, number, timer_s)
         else:
-            instance = cluster.instances[cluster.alarms[1].instance]
-            instance.now_s = boundary_s
-            if cluster.workers[instance.index].is_stepping:
-                end_step(cluster, hooks, instance)
-            set_alarm(cluster.alarms, instance.index, start_step(cluster, hooks, instance))
+            raise RuntimeError("Requests remain but nothing is due. This is a bug in Cascade.")
 
 
 @compiled
-def _next_arrival_s(cluster: Cluster) -> float:
-    clock = cluster.clock
-    if clock.arrived == len(cluster.requests):
-        return math.inf
-    if clock.is_closed_loop:
-        return clock.now_s if clock.idle_clients else math.inf
-    return cluster.requests[clock.arrived].arrival_s
+def _step_end_s(cluster: Cluster, number: int) -> float:
+    instance, from_s = cluster.instances[number], cluster.workers[number].compute_from_s
+    chunks, tokens, pairs = cluster.scheduler.queues[number].chunks, 0, 0.0
+    for position in range(chunks):
+        request = cluster.requests[cluster.scheduler.chunks[number, position]]
+        tokens += request.chunk_tokens
+        pairs += attention_pairs(request.computed_tokens, request.chunk_tokens)
+    end_s = from_s + step_s(cluster.timing, instance.decodes, instance.decode_context_tokens, tokens, pairs)
+    for position in range(chunks if len(cluster.events) else 0):
+        note_chunk(cluster, cluster.requests[cluster.scheduler.chunks[number, position]], from_s, end_s)
+    return end_s
 
 
 @compiled
-def _coast(cluster: Cluster, until_s: float, events: int) -> int:
-    """Most steps only decode, and end nothing: take those by a short path. Returns the events left."""
-    while events > 0 and cluster.alarms[1].at_s < until_s:
-        index = cluster.alarms[1].instance
-        instance, worker, hbm = (
-            cluster.instances[index],
-            cluster.workers[index],
-            cluster.kv.caches[HBM, index],
-        )
+def _coast(cluster: Cluster, alarms: Table[Alarm], until_s: float, events: int) -> int:
+    """Most steps only decode, end nothing and leave nothing to plan: take a short path. Returns the events left."""
+    while events > 0 and alarms[1].at_s < until_s:
+        number = alarms[1].instance
+        instance, worker, hbm = cluster.instances[number], cluster.workers[number], cluster.kv.caches[HBM, number]
         only_decodes = worker.is_stepping and not instance.pending_tokens
         if not only_decodes or instance.steps + 1 >= worker.next_ending_step or free_blocks(hbm) < instance.decodes:
             break
-        instance.now_s = cluster.alarms[1].at_s
-        advance_decodes(instance, worker, cluster.state.block_size)
+        instance.now_s = alarms[1].at_s
+        advance_decodes(instance, worker, cluster.timing.block_size)
         worker.boundary_s = instance.now_s
-        hbm.pinned_blocks += cluster.growth[index, worker.block_phase]
-        trim(cluster.kv, hbm)
+        grow_decodes(cluster, instance)
         compute_s = step_s(cluster.timing, instance.decodes, instance.decode_context_tokens, 0, 0.0)
-        set_alarm(cluster.alarms, index, instance.now_s + compute_s)
+        _set_alarm(alarms, number, instance.now_s + compute_s)
         events -= 1
     return events
+
+
+@compiled
+def _set_alarm(alarms: Table[Alarm], instance: int, at_s: float) -> None:
+    """Replay the instance's matches. `alarms[1]` is then the earliest, and the first instance among equals."""
+    position = len(alarms) // 2 + instance
+    alarms[position].at_s = at_s
+    while position > 1:
+        rival = alarms[position ^ 1]
+        # Arithmetic in place of a branch, which would be mispredicted every other time.
+        rival_wins = (rival.at_s < at_s) | ((rival.at_s == at_s) & (rival.instance < instance))
+        instance ^= (instance ^ rival.instance) & (0 - rival_wins)
+        at_s = min(at_s, rival.at_s)
+        position >>= 1
+        alarms[position].at_s, alarms[position].instance = at_s, instance

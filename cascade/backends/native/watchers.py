@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 import polars as pl
 
-from cascade.backends.native.state import Cluster, Event
+from cascade.backends.cluster.state import Cluster, Event
 from cascade.compiler import new_table
 from cascade.errors import CascadeError
 from cascade.kv.state import DRAM, HBM, NVME, REMOTE
@@ -73,7 +73,7 @@ class Sampler:
             now_s >= self._rows[-1][0] + interval_s / 2 or cluster.clock.ended == len(cluster.requests)
         ):
             self._rows.append(_sample(cluster, now_s))
-        # Starting a slice costs half a millisecond under the GIL, so aim at one for each sample.
+        # Each slice takes the GIL, so aim at one for each sample.
         passed_s, self._looked_s = now_s - self._looked_s, now_s
         return max(1, int(events * min(2, interval_s / passed_s if passed_s else 2)))
 

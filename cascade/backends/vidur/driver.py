@@ -1,33 +1,113 @@
-"""Plugging Cascade into Vidur, and letting Vidur's simulator run."""
+"""Plugging Cascade's step times and scheduler into Vidur's registries, and letting Vidur's simulator run."""
 
 import time
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from vidur.scheduler.global_scheduler import GlobalSchedulerRegistry
+from vidur import config
+from vidur.execution_time_predictor import ExecutionTimePredictorRegistry
+from vidur.request_generator import RequestGeneratorRegistry
+from vidur.request_generator.base_request_generator import BaseRequestGenerator
 from vidur.scheduler.replica_scheduler.replica_scheduler_registry import ReplicaSchedulerRegistry
 from vidur.simulator import Simulator
 
+from cascade.backends.cluster.bookkeeping import outcomes_of
+from cascade.backends.cluster.lifecycle import send_requests
+from cascade.backends.cluster.state import new_cluster
 from cascade.backends.experiment import Experiment
 from cascade.backends.metrics import Outcomes
-from cascade.backends.native.driver import outcomes_of
-from cascade.backends.vidur.cluster import Cluster
-from cascade.backends.vidur.plugins import KEY, Plugin, configure
-from cascade.backends.vidur.replica import PolicyScheduler
-from cascade.backends.vidur.routing import Router
+from cascade.backends.vidur.replica import PolicyScheduler, Shared
+from cascade.estimator import attention_pairs, step_s
 from cascade.progress import Progress
 from cascade.scheduler.hooks import blamed
 
-GlobalSchedulerRegistry.register(KEY, Router)
-ReplicaSchedulerRegistry.register(KEY, PolicyScheduler)
+KEY = "cascade"  # in each registry
+
+
+@dataclass
+class Plugin:
+    """Stands where Vidur takes a component's configuration: it selects ours, and hands it `content`."""
+
+    content: Any
+    batch_size_cap: int = 1  # Vidur's base classes read these two, and ours do not
+    max_tokens: int = 1
+
+    @staticmethod
+    def get_type() -> str:
+        return KEY
+
+
+class _ExecutionTime(NamedTuple):
+    total_time: float
+    model_time: float
+
+
+class StepTimePredictor:
+    def __init__(self, predictor_config: Plugin, **unused: Any) -> None:
+        self._state = predictor_config.content
+
+    def get_execution_time(self, batch: Any, pipeline_stage: int) -> _ExecutionTime:
+        decodes = context_tokens = 0
+        pairs = 0.0
+        for request, tokens in zip(batch.requests, batch.num_q_tokens, strict=True):
+            if request.is_prefill_complete:
+                decodes += 1
+                context_tokens += request.num_processed_tokens - 1  # the newest has no KV yet
+            else:
+                pairs += attention_pairs(request.num_processed_tokens, tokens)
+        model_s = step_s(self._state, decodes, context_tokens, batch.num_prefill_tokens, pairs)
+        return _ExecutionTime(getattr(batch, "stall_s", 0.0) + model_s, model_s)
+
+
+class GivenRequests(BaseRequestGenerator):  # type: ignore[misc]
+    def generate_requests(self) -> list[Any]:
+        return list(self.config.content)
+
+
+class _NoMetrics(config.MetricsConfig):  # type: ignore[misc]
+    def __post_init__(self) -> None:
+        """Vidur's makes a folder."""
+
+
+class _Unsaved(config.SimulationConfig):  # type: ignore[misc]
+    def __post_init__(self) -> None:
+        """Vidur's writes a file."""
+
+
+def configure(experiment: Experiment, requests: list[Any], scheduler: Any) -> Any:
+    """Vidur's model and GPU stay at their defaults: the step times and the number of blocks replace all they decide."""
+    cluster = config.ClusterConfig(
+        num_replicas=experiment.scenario.instances,
+        replica_config=config.ReplicaConfig(num_pipeline_stages=1, tensor_parallel_size=1),
+        cache_config=config.CacheConfig(
+            block_size=experiment.scenario.block_size, num_blocks=experiment.deployment.hbm_blocks
+        ),
+        global_scheduler_config=config.RoundRobinGlobalSchedulerConfig(),
+        replica_scheduler_config=scheduler,
+    )
+    return _Unsaved(
+        cluster_config=cluster,
+        request_generator_config=Plugin(requests),
+        execution_time_predictor_config=Plugin(experiment.new_policy_state()),
+        metrics_config=_NoMetrics(write_metrics=False, enable_chrome_trace=False),
+    )
 
 
 def run(experiment: Experiment, report: Progress) -> Outcomes:
-    cluster = Cluster(experiment, report)
+    """Vidur is given no requests: they arrive, and are routed, as the cluster's timers fire."""
+    cluster = new_cluster(experiment)
+    shared = Shared(cluster, report)
     began_cpu_s = time.thread_time()
-    simulator = Simulator(
-        configure(experiment, cluster.first_jobs(), router=Plugin(cluster), scheduler=Plugin(cluster))
-    )
-    cluster.post = simulator._add_event
+    simulator = Simulator(configure(experiment, [], Plugin(shared)))
+    shared.post = simulator._add_event
+    send_requests(shared.cluster, experiment.scenario.concurrency or 1)
+    shared.post_next_timer()
     report(0)
-    with blamed(cluster.hooks, cluster.state):
+    with blamed(cluster.scheduler.hooks, cluster.scheduler.state):
         simulator.run()
-    return outcomes_of(cluster.tables, time.thread_time() - began_cpu_s)
+    return Outcomes(outcomes_of(cluster), time.thread_time() - began_cpu_s)
+
+
+ReplicaSchedulerRegistry.register(KEY, PolicyScheduler)
+ExecutionTimePredictorRegistry.register(KEY, StepTimePredictor)
+RequestGeneratorRegistry.register(KEY, GivenRequests)

@@ -1,168 +1,140 @@
-"""A policy, as Vidur's replica scheduler: decodes always run, and prefills share the rest of the chunk by rank."""
+"""Cascade's planner as Vidur's replica scheduler. Vidur forms the batches, counts their tokens and times them."""
 
-import math
+from collections.abc import Callable
 from typing import Any
 
+from vidur.entities import Batch, Request
+from vidur.events import BaseEvent
+from vidur.events.replica_schedule_event import ReplicaScheduleEvent
 from vidur.scheduler.replica_scheduler.base_replica_scheduler import BaseReplicaScheduler
+from vidur.types import EventType, ReplicaId
 
-from cascade.backends.native.accounts import charge_chunk, charge_wait, set_computed
-from cascade.backends.native.state import DECODING, FINISHED, REJECTED
-from cascade.backends.vidur.cluster import Cluster
-from cascade.backends.vidur.entities import Job, Step
-from cascade.backends.vidur.queues import Queues
-from cascade.backends.vidur.restores import Restores
-from cascade.backends.vidur.room import Room
-from cascade.kv.hbm import free_tokens, mark_computed
-from cascade.kv.index import assign, lookup
-from cascade.kv.pool import write_through
-from cascade.records import RESUMING, TIER_2
-from cascade.scheduler.steps import accrue_credit
+from cascade.backends.cluster.lifecycle import fire_timer
+from cascade.backends.cluster.state import Cluster
+from cascade.backends.cluster.steps import end_step, start_step
+from cascade.backends.cluster.timers import next_timer_s
+from cascade.compiler import by_reference
+from cascade.progress import Progress
+from cascade.records import NOBODY
+
+
+class Shared:
+    """The cluster that all replicas work on, and its timers as events in Vidur's queue."""
+
+    post: Callable[[BaseEvent], None]
+
+    def __init__(self, cluster: Cluster, report: Progress) -> None:
+        self.cluster, self.report = by_reference(cluster), report
+        self.posted_s = {float("inf")}
+
+    def post_next_timer(self) -> None:
+        if (due_s := next_timer_s(self.cluster)) not in self.posted_s:
+            self.posted_s.add(due_s)
+            self.post(TimersDue(due_s, self))
+
+
+class TimersDue(BaseEvent):  # type: ignore[misc]
+    def __init__(self, due_s: float, shared: Shared) -> None:
+        super().__init__(due_s, EventType.GLOBAL_SCHEDULE)
+        self._shared = shared
+
+    def handle_event(self, scheduler: Any, metrics_store: Any) -> list[BaseEvent]:
+        shared, woken = self._shared, set()
+        while next_timer_s(shared.cluster) <= self.time:
+            woken.add(int(fire_timer(shared.cluster)))
+        shared.posted_s.remove(self.time)
+        shared.post_next_timer()
+        replicas = [ReplicaId(number) for number in sorted(woken - {NOBODY})]
+        for replica in replicas:
+            scheduler.get_replica_scheduler(replica).has_news = True
+        return [ReplicaScheduleEvent(self.time, replica) for replica in replicas]
+
+    def _get_priority_number(self) -> tuple[float, int]:
+        """Ahead of Vidur's own events at the same moment, which go by their ids."""
+        return self.time, -1
+
+
+class Job(Request):  # type: ignore[misc]
+    """A request from its first chunk on, with what a prefix cache adds to Vidur's."""
+
+    def __init__(self, cluster: Cluster, index: int) -> None:
+        self.record, self._ledger = cluster.requests[index], cluster.ledgers[index]
+        # One that would outgrow HBM or the context limit ends there, and is then rejected.
+        outputs = min(self._ledger.output_tokens, self._ledger.room_for_tokens)
+        super().__init__(float(self.record.arrival_s), int(self.record.input_tokens), int(outputs))
+        self.index, self._admissions = index, 0
+        self._last_token_s: float | None = None
+        self._max_token_gap_s = 0.0
+
+    def start_if_just_admitted(self) -> None:
+        """After the prefix that is in HBM. Vidur's own restart suits a decode only, and forgets its counts by stage."""
+        if self._admissions <= self.record.preemptions:
+            self._admissions = self.record.preemptions + 1
+            if self.is_prefill_complete:
+                self.restart()
+            self._is_prefill_stage_complete = False
+            self._num_processed_tokens = self._num_stage_processed_tokens = int(self.record.computed_tokens)
+
+    def note_token(self, now_s: float) -> None:
+        if self._last_token_s is not None:
+            self._max_token_gap_s = max(self._max_token_gap_s, now_s - self._last_token_s)
+        self._last_token_s = now_s
+
+    def report_times(self) -> None:
+        """Vidur's, in place of those that the cluster worked out."""
+        self._ledger.first_token_s, self._ledger.last_token_s = self.prefill_completed_at, self.completed_at
+        self._ledger.max_token_gap_s = self._max_token_gap_s
+
+
+class Step(Batch):  # type: ignore[misc]
+    def __init__(self, replica_id: ReplicaId, tokens: dict[Job, int], stall_s: float) -> None:
+        attended = [job.num_processed_tokens + count for job, count in tokens.items()]
+        super().__init__(replica_id, list(tokens), list(tokens.values()), attended)
+        self.stall_s = stall_s  # the wait for blocking restores
 
 
 class PolicyScheduler(BaseReplicaScheduler):  # type: ignore[misc]
     def __init__(self, **components: Any) -> None:
         super().__init__(**components)
-        self._cluster: Cluster = self._config.content
-        self.instance = self._cluster.instances[self._replica_id.id]
-        self._queues = Queues(self._cluster, self.instance)
-        self._restores = Restores(self._cluster, self.instance, self._queues)
-        self._room = Room(self._cluster, self.instance, self._queues)
-        self._credit_tokens = 0.0
-        self._is_awake = False
-        # Of the step that is being planned, or runs:
-        self._chunks: dict[Job, int] = {}
-        self._may_admit = True
-        self._compute_from_s = 0.0
-
-    def wake(self) -> None:
-        """Vidur asks for a batch more often than anything changes, and each round would accrue Tier-2's credit."""
-        self._is_awake = True
+        self._shared: Shared = self._config.content
+        self._cluster, self._number = self._shared.cluster, int(self._replica_id.id)
+        self._jobs: dict[int, Job] = {}
+        self._decodes: list[Job] = []  # in the order in which they began
+        self._planned: Step | None = None
+        # Vidur asks for a batch more often than anything changes, and each round would add to Tier-2's credit.
+        self.has_news = False
 
     def is_empty(self) -> bool:
-        return not self.instance.unfinished_requests
-
-    def accepts(self, job: Job) -> bool:
-        cluster = self._cluster
-        assign(cluster.kv, job.claim, self.instance.index)
-        offer = lookup(cluster.kv, job.claim, job.num_prefill_tokens, job.arrived_at)
-        return cluster.hooks.accept(job.record, self.instance, cluster.state, offer)
-
-    def add_request(self, job: Job) -> None:
-        instance, ledger = self.instance, job.ledger
-        instance.routed_requests += 1
-        instance.unfinished_requests += 1
-        ledger.charged_until_s = job.arrived_at
-        self._restores.take_in(job)
-        ledger.arrival_decodes, ledger.arrival_context_tokens = instance.decodes, instance.decode_context_tokens
-        ledger.planned_reuse_tokens = job.record.computed_tokens
-        self.wake()
+        return not self._cluster.instances[self._number].unfinished_requests
 
     def on_batch_end(self, batch: Step) -> None:
         super().on_batch_end(batch)
-        now_s = self.instance.now_s = batch.completed_at
-        self.instance.steps += 1
-        self._room.count()
-        for job in list(self._room.decodes):
-            job.note_token(now_s)
-            if job.completed:
-                self._end(job)
-                self._cluster.hooks.after_step(job.record, self.instance, self._cluster.state)
-        for job in self._chunks:
-            self._apply_chunk(job, now_s)
-        self._cluster.report()
-        self.wake()
+        end_step(self._cluster, self._number, batch.completed_at)
+        self._decodes = []
+        for job in batch.requests:
+            if job.is_prefill_complete:
+                job.note_token(batch.completed_at)
+                if job.completed:
+                    self._jobs.pop(job.index).report_times()
+                else:
+                    self._decodes.append(job)
+        self._shared.report(int(self._cluster.clock.ended))
+        self._planned = self._plan(batch.completed_at)  # now, before a client whose request has ended sends again
 
     def _get_next_batch(self, time: float) -> Step | None:
-        if not self._is_awake:
+        step, self._planned = self._planned or (self._plan(time) if self.has_news else None), None
+        return step
+
+    def _plan(self, now_s: float) -> Step | None:
+        cluster, number, self.has_news = self._cluster, self._number, False
+        is_stepping = start_step(cluster, number, now_s)
+        self._shared.post_next_timer()
+        del self._decodes[cluster.instances[number].decodes :]  # the newest, if any were preempted
+        if not is_stepping:
             return None
-        self._is_awake, self._chunks, self._may_admit = False, {}, True
-        self._compute_from_s = self.instance.now_s = time
-        self._requeue(self._room.grow_decodes())
-        self._queues.begin_round()
-        self._fill_chunk()
-        tokens = dict.fromkeys(self._room.decodes, 1) | self._chunks
-        return Step(self._replica_id, tokens, stall_s=self._compute_from_s - time) if tokens else None
-
-    def _fill_chunk(self) -> None:
-        if not (job := self._next_in_line()):
-            return
-        if not self._cluster.tables.clock.has_fixed_chunk:
-            due_s = min((decode.next_token_due_s for decode in self._room.decodes), default=math.inf)
-            self.instance.tpot_slack_s = due_s - self.instance.now_s
-        chunk_size = self._cluster.hooks.chunk_size(job.record, self.instance, self._cluster.state)
-        token_budget = max(chunk_size, 1) - len(self._room.decodes)
-        on_credit = self._tier2_turn(job, token_budget)
-        job = on_credit or job
-        while job and token_budget > 0:
-            if not job.record.is_admitted and self._may_admit:
-                self._may_admit = (job is on_credit or self._is_let_in(job)) and self._admit(job)
-            job.ledger.is_protected |= job.record.is_admitted and job is on_credit
-            if job.record.is_admitted and not job.hop:
-                tokens = min(token_budget, job.num_prefill_tokens - job.num_processed_tokens)
-                self._chunks[job] = job.record.chunk_tokens = tokens
-                self._credit_tokens -= tokens if job is on_credit else 0
-                token_budget -= tokens
-            job = self._next_in_line() if token_budget else None
-
-    def _next_in_line(self) -> Job | None:
-        waiting = self._queues.first_waiting() if self._may_admit else None
-        ready = (job for job in self._queues.started if not job.hop and job not in self._chunks)
-        return min(filter(None, [waiting, *ready]), key=self._queues.rank_of, default=None)
-
-    def _tier2_turn(self, first_in_line: Job, token_budget: int) -> Job | None:
-        """Accrue Tier-2's share. Returns its oldest request if the credit covers this chunk."""
-        if not self.instance.tier2_pending_tokens or token_budget <= 0:
-            return None
-        self._credit_tokens = accrue_credit(self._credit_tokens, self._cluster.state.tier2_share, token_budget)
-        if self._credit_tokens < token_budget or first_in_line.record.tier == RESUMING:
-            return None
-        started = (job for job in self._queues.started if job.record.tier == TIER_2)
-        return min(filter(None, [self._queues.head_of(TIER_2), *started]), key=self._queues.rank_of, default=None)
-
-    def _is_let_in(self, job: Job) -> bool:
-        instance = self.instance
-        if job.record.tier == RESUMING or not instance.decodes + instance.prefills:
-            return True
-        instance.free_hbm_tokens = free_tokens(self._cluster.kv, instance.index)
-        return self._cluster.hooks.admit(job.record, instance, self._cluster.state)
-
-    def _admit(self, job: Job) -> bool:
-        """Returns whether others may follow it: not if it must wait, nor if it has preempted."""
-        victims = self._room.admit(job, (other for other in self._queues.started if other not in self._chunks))
-        if victims is None:
-            return False
-        self._compute_from_s = max(self._compute_from_s, self._restores.load(job))
-        self._queues.set_rank(job)
-        self._requeue(victims)
-        return not victims
-
-    def _requeue(self, victims: list[Job]) -> None:
-        """As in vLLM, a step that has preempted admits nobody else."""
-        for victim in victims:
-            self._restores.take_in(victim)
-            self._may_admit = False
-
-    def _apply_chunk(self, job: Job, now_s: float) -> None:
-        kv, record = self._cluster.kv, job.record
-        charge_wait(record, job.ledger, self._compute_from_s)
-        charge_chunk(record, job.ledger, now_s)
-        set_computed(record, self.instance, job.num_processed_prefill_tokens)
-        mark_computed(kv, job.claim, job.num_processed_prefill_tokens)
-        if job.is_prefill_complete:
-            job.note_token(now_s)
-            job.ledger.phase, record.generated_tokens = DECODING, job.generated_tokens
-            write_through(kv, job.claim, int(job.claim.own_run), job.num_prefill_tokens, now_s)
-            self._queues.started.remove(job)
-            self._room.decodes.append(job)
-            self._room.count()
-            if job.completed:
-                self._end(job)
-        self._cluster.hooks.after_step(record, self.instance, self._cluster.state)
-        record.chunk_tokens = 0
-
-    def _end(self, job: Job) -> None:
-        is_complete = job.generated_tokens == job.ledger.output_tokens
-        self._room.release_decode(job, int(job.claim.answer_run if is_complete else job.claim.own_run))
-        job.record.has_ended = True
-        self.instance.unfinished_requests -= 1
-        self._cluster.end(job, FINISHED if is_complete else REJECTED, job.completed_at)
+        tokens = dict.fromkeys(self._decodes, 1)
+        for index in cluster.scheduler.chunks[number, : cluster.scheduler.queues[number].chunks].tolist():
+            job = self._jobs[index] = self._jobs.get(index) or Job(cluster, index)
+            job.start_if_just_admitted()
+            tokens[job] = int(job.record.chunk_tokens)
+        return Step(self._replica_id, tokens, stall_s=float(cluster.workers[number].compute_from_s - now_s))

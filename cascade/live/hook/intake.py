@@ -1,19 +1,19 @@
-"""From arrival, or a preemption, to the line and on to admission."""
+"""From arrival, or a preemption, to the queue and on to admission."""
+
+from typing import Any
 
 from cascade.live.hook.observer import Observer
-from cascade.live.hook.queues import Queues
-from cascade.live.hook.room import Room
-from cascade.live.hook.rules import Rules
-from cascade.live.hook.tickets import Ticket
-from cascade.records import RESUMING
+from cascade.live.hook.tickets import Roster, Ticket
+from cascade.records import RESUMING, UNPLACED
+from cascade.scheduler.queues import LOADING, PREFILLING, mark_preempted
 
 
 class Intake:
     """Without a connector, the only prefix to reuse is the one in HBM."""
 
-    def __init__(self, rules: Rules, queues: Queues, room: Room, observer: Observer) -> None:
-        self._rules, self._queues, self._room, self._observer = rules, queues, room, observer
-        self._staging: dict[Ticket, None] = {}  # not yet in line, in order of arrival
+    def __init__(self, vllm: Any, roster: Roster, observer: Observer) -> None:
+        self._vllm, self._roster, self._observer = vllm, roster, observer
+        self._staging: dict[Ticket, None] = {}  # not yet queued, in order of arrival
 
     def arrive(self, ticket: Ticket) -> None:
         self._staging[ticket] = None
@@ -22,28 +22,33 @@ class Intake:
     def poll(self) -> None:
         for ticket in list(self._staging):
             self._stage(ticket)
+        for ticket in self._roster.started():
+            if ticket.restoring_since_s is not None and not self._is_blocked(ticket):
+                # Less than planned, if the load failed.
+                self._roster.set_computed(ticket, ticket.request.num_computed_tokens)
+                ticket.phase = PREFILLING
+                self._end_restore(ticket)
 
     def requeue(self, victim: Ticket) -> None:
-        self._queues.enqueue(victim, self._room.hbm_tokens(victim))
+        self._enqueue(victim, self._hbm_tokens(victim))
 
     def reusable_tokens(self, ticket: Ticket, hbm_tokens: int) -> int | None:
-        """For a ticket whose turn has come. None if it has left the line to look its prefix up again."""
+        """For a ticket whose turn has come. None if it has left the queue to look its prefix up again."""
         return hbm_tokens
 
     def preempted(self, ticket: Ticket) -> None:
         """Call before vLLM forgets how far the request had come."""
         request = ticket.request
-        self._queues.withdraw(ticket)
+        mark_preempted(self._roster.scheduler, ticket.index)
         ticket.reached_tokens = max(ticket.reached_tokens, request.num_computed_tokens)
-        ticket.preemptions += 1
-        ticket.is_admitted, ticket.preempted_at_s = False, self._rules.now_s
+        ticket.preempted_at_s = self._roster.now_s
         if request.num_output_tokens or request.num_output_placeholders:
             ticket.tier = RESUMING
         self._observer.preempted(ticket)
 
     def admitted(self, ticket: Ticket, hbm_tokens: int, reused_tokens: int) -> None:
-        now_s = self._rules.now_s
-        ticket.computed_tokens = reused_tokens
+        now_s = self._roster.now_s
+        self._roster.set_computed(ticket, reused_tokens)
         ticket.hbm_tokens = min(hbm_tokens, reused_tokens)
         ticket.dram_tokens = max(0, min(reused_tokens, ticket.in_dram_tokens) - ticket.hbm_tokens)
         ticket.nvme_tokens = reused_tokens - ticket.hbm_tokens - ticket.dram_tokens
@@ -53,29 +58,39 @@ class Intake:
         if ticket.preempted_at_s is not None:
             ticket.preempt_s += now_s - ticket.preempted_at_s
         ticket.preempted_at_s = None
-        ticket.restoring_since_s = now_s if reused_tokens > hbm_tokens else None
-        self._queues.start(ticket)
+        ticket.phase, ticket.restoring_since_s = (LOADING, now_s) if reused_tokens > hbm_tokens else (PREFILLING, None)
         self._observer.admitted(ticket)
 
-    def is_loading(self, ticket: Ticket) -> bool:
-        if ticket.restoring_since_s is None:
-            return False
-        if self._room.is_loading(ticket):
-            return True
-        ticket.computed_tokens = ticket.request.num_computed_tokens  # less than planned, if the load failed
-        self._end_restore(ticket)
-        return False
+    def refused(self, ticket: Ticket) -> None:
+        """vLLM did not take an entrant that the planner had admitted."""
+        self._roster.set_aside(ticket)
+        ticket.is_admitted = False
+        self._roster.enqueue(ticket)
 
     def forget(self, ticket: Ticket) -> None:
         self._staging.pop(ticket, None)
-        self._queues.withdraw(ticket)
+        self._roster.remove(ticket)
 
     def _stage(self, ticket: Ticket) -> None:
-        if not self._room.is_loading(ticket):  # vLLM may still be compiling its grammar
+        if not self._is_blocked(ticket):  # vLLM may still be compiling its grammar
             del self._staging[ticket]
-            self._queues.enqueue(ticket, self._room.hbm_tokens(ticket))
+            self._enqueue(ticket, self._hbm_tokens(ticket))
+
+    def _enqueue(self, ticket: Ticket, reused_tokens: int) -> None:
+        has_just_arrived = ticket.tier == UNPLACED
+        self._roster.expect_reuse(ticket, reused_tokens)
+        self._roster.enqueue(ticket)
+        if has_just_arrived:
+            self._observer.arrived(ticket)
+
+    def _hbm_tokens(self, ticket: Ticket) -> int:
+        return int(self._vllm.kv_cache_manager.get_computed_blocks(ticket.request)[1])
+
+    def _is_blocked(self, ticket: Ticket) -> bool:
+        """Also ends a load that the worker has finished."""
+        return not self._vllm._handle_blocked_waiting_request(ticket.request)
 
     def _end_restore(self, ticket: Ticket) -> None:
         if ticket.restoring_since_s is not None and ticket.preempted_at_s is None:
-            ticket.restore_s += self._rules.now_s - ticket.restoring_since_s
+            ticket.restore_s += self._roster.now_s - ticket.restoring_since_s
         ticket.restoring_since_s = None

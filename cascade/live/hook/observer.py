@@ -9,8 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from cascade.live.config import FALLBACKS, Config
 from cascade.live.decisions import DecisionLog
 from cascade.live.exposition import Exposition
-from cascade.live.hook.rules import Rules
-from cascade.live.hook.tickets import Line, Ticket
+from cascade.live.hook.tickets import Roster, Ticket
 from cascade.records import RESUMING, TIER_2, UNPLACED
 
 _PUBLISH_EVERY_S = 0.5
@@ -21,8 +20,8 @@ _RATIOS = (0.25, 0.5, 0.67, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 4)
 class Observer:
     """The engine's thread only counts; a thread of its own does the writing."""
 
-    def __init__(self, config: Config, rules: Rules, engine_index: int, settings: Mapping[str, int]) -> None:
-        self._rules = rules
+    def __init__(self, config: Config, roster: Roster, engine_index: int, settings: Mapping[str, int]) -> None:
+        self._roster = roster
         self._log = DecisionLog(config.decision_log, engine_index) if config.decision_log else None
         registry, engine = CollectorRegistry(), str(engine_index)
         self._exposition = Exposition(registry, engine_index)
@@ -57,8 +56,8 @@ class Observer:
         self._restored = counters("restored_tokens", "Tokens loaded from LMCache.", "tier", ("dram", "nvme"))
         self._recomputed = counters("recomputed_tokens", "Tokens computed again.", "reason", ("budget", "preemption"))
 
-    def start(self, waiting: Line, started: list[Ticket]) -> None:
-        self._thread = threading.Thread(target=self._publish, args=(waiting, started), name="cascade", daemon=True)
+    def start(self) -> None:
+        self._thread = threading.Thread(target=self._publish, name="cascade", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -95,7 +94,7 @@ class Observer:
 
     def answered(self, ticket: Ticket) -> None:
         self._answers[ticket.class_name].inc()
-        if self._rules.now_s > ticket.deadline_s:
+        if self._roster.now_s > ticket.deadline_s:
             self._late[ticket.class_name].inc()
         if not ticket.preemptions:  # else the estimate is of only the last part
             self._errors[ticket.class_name].observe(ticket.prefill_s / ticket.estimate_s)
@@ -107,16 +106,15 @@ class Observer:
     def _record(self, event: str, ticket: Ticket) -> None:
         if self._log:
             tier = None if ticket.tier == UNPLACED else ticket.tier
-            waited_s = self._rules.now_s - ticket.arrival_s
-            self._log.add(ticket, time.time(), event, tier, waited_s, self._rules.budget_left_s(ticket))
+            waited_s = self._roster.now_s - ticket.arrival_s
+            self._log.add(ticket, time.time(), event, tier, waited_s, self._roster.budget_left_s(ticket))
 
-    def _publish(self, waiting: Line, started: list[Ticket]) -> None:
+    def _publish(self) -> None:
         is_last = False
         while not is_last:
             is_last = self._closed.is_set()
-            tiers, (in_tier1, in_tier2) = [ticket.tier for ticket in started.copy()], waiting.sizes
-            self._sizes[0].set(in_tier1 + len(tiers) - tiers.count(TIER_2))
-            self._sizes[1].set(in_tier2 + tiers.count(TIER_2))
+            for gauge, size in zip(self._sizes, self._roster.tier_sizes(), strict=True):
+                gauge.set(size)
             self._exposition.publish()
             if self._log:
                 self._log.flush()

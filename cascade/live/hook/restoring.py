@@ -2,17 +2,16 @@
 
 import itertools
 from concurrent.futures import Future, wait
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
+from cascade.compiler import new_table
+from cascade.errors import CascadeError
+from cascade.kv.links import idle_links, occupy, price
 from cascade.live.hook.intake import Intake
 from cascade.live.hook.observer import Observer
-from cascade.live.hook.offers import Offers
-from cascade.live.hook.queues import Queues
-from cascade.live.hook.room import Room
-from cascade.live.hook.rules import Rules
-from cascade.live.hook.tickets import Ticket
-from cascade.records import UNPLACED
-from cascade.scheduler.budget import budget_s
+from cascade.live.hook.tickets import Roster, Ticket
+from cascade.profiles.deployment import Deployment
+from cascade.records import FROM_NVME, Offer
 
 if TYPE_CHECKING:
     from cascade.live.hook.connector import CascadeConnector
@@ -24,31 +23,49 @@ _PAUSE_S = 0.005
 _LONGEST_QUESTION_S = 1.0
 
 
+class Offers:
+    """A request's cached prefix, priced for the restore hook as the simulator prices it (Eq. 6)."""
+
+    def __init__(self, deployment: Deployment, kv_bytes_per_token: float, chunk_tokens: int) -> None:
+        if not deployment.dram_link.seconds_per_byte:
+            raise CascadeError(
+                "The profile has no restore times, which CascadeConnector needs. "
+                "Calibrate with --lmcache-url, or set dram_gb_per_s and nvme_gb_per_s in the config."
+            )
+        self._links = idle_links(deployment, kv_bytes_per_token)
+        self._offer = cast(Offer, new_table(Offer, 1)[0])
+        self._chunk_tokens = chunk_tokens
+        self.accept(self.make(0, 0, 0, 0.0), 0, 0.0)  # compiles
+
+    def make(self, prefill_tokens: int, hbm_tokens: int, in_dram_tokens: int, now_s: float) -> Offer:
+        """Whatever is not known to be in DRAM is offered at the price of disk, where it may be: only a lookup tells."""
+        start, end = (tokens // self._chunk_tokens * self._chunk_tokens for tokens in (hbm_tokens, prefill_tokens))
+        price(self._offer, (start, max(start, in_dram_tokens), end), self._links, now_s)
+        return self._offer
+
+    def accept(self, offer: Offer, tokens: int, now_s: float) -> None:
+        """Later offers queue behind this read from disk."""
+        occupy(self._links[1], now_s, tokens - int(offer.end_tokens[FROM_NVME - 1]))
+
+
 class RestoringIntake(Intake):
-    def __init__(
-        self,
-        rules: Rules,
-        queues: Queues,
-        room: Room,
-        observer: Observer,
-        connector: "CascadeConnector",
-        offers: Offers,
-    ) -> None:
-        super().__init__(rules, queues, room, observer)
-        self._connector, self._offers = connector, offers
+    def __init__(self, vllm: Any, roster: Roster, observer: Observer, offers: Offers) -> None:
+        super().__init__(vllm, roster, observer)
+        self._connector: CascadeConnector = vllm.connector
+        self._offers = offers
         self._questions: dict[Ticket, tuple[Future[list[bool]], float]] = {}  # each with when it was asked
         self._has_new_questions = False
         self._holding_since_s: dict[Ticket, float] = {}  # oldest first
 
     def arrive(self, ticket: Ticket) -> None:
-        ticket.restoring_since_s = self._rules.now_s
-        self._questions[ticket] = self._connector.locate(ticket.request), self._rules.now_s
+        ticket.restoring_since_s = self._roster.now_s
+        self._questions[ticket] = self._connector.locate(ticket.request), self._roster.now_s
         self._has_new_questions = True
 
     def poll(self) -> None:
         self._take_answers()
         super().poll()
-        since_s, oldest_s = self._holding_since_s, self._rules.now_s - LONGEST_HOLD_S
+        since_s, oldest_s = self._holding_since_s, self._roster.now_s - LONGEST_HOLD_S
         for ticket in list(itertools.takewhile(lambda ticket: since_s[ticket] <= oldest_s, since_s)):
             self._release(ticket)
 
@@ -56,12 +73,12 @@ class RestoringIntake(Intake):
         """Its lookup waits for its turn: only then is it known what HBM has kept of its prefix."""
         chunk = self._connector.chunk_tokens
         stored_tokens = min(victim.reached_tokens, victim.input_tokens) // chunk * chunk
-        self._queues.enqueue(victim, max(self._room.hbm_tokens(victim), stored_tokens))
+        self._enqueue(victim, max(self._hbm_tokens(victim), stored_tokens))
 
     def reusable_tokens(self, ticket: Ticket, hbm_tokens: int) -> int | None:
         if not self._connector.covers(ticket.request, hbm_tokens):
             self._release(ticket)
-            self._queues.withdraw(ticket)
+            self._roster.set_aside(ticket)
             self.arrive(ticket)
             self._take_answers()
             return None
@@ -82,22 +99,20 @@ class RestoringIntake(Intake):
             self._has_new_questions = False
         for ticket, (answer, asked_s) in list(self._questions.items()):
             is_answered = answer.done()
-            if is_answered or self._rules.now_s - asked_s > _LONGEST_QUESTION_S:
+            if is_answered or self._roster.now_s - asked_s > _LONGEST_QUESTION_S:
                 del self._questions[ticket]
                 self._look_up(ticket, answer.result() if is_answered else [])
                 answer.cancel()
 
     def _look_up(self, ticket: Ticket, in_dram: list[bool]) -> None:
         """The cap comes first, because LMCache's lookup is what starts the read from disk."""
-        hbm_tokens, now_s = self._room.hbm_tokens(ticket), self._rules.now_s
+        hbm_tokens, now_s = self._hbm_tokens(ticket), self._roster.now_s
         known = self._connector.residency.known(ticket.request_id, in_dram, hbm_tokens)
         ticket.in_dram_tokens, ticket.cached_tokens = known
-        ticket.computed_tokens = min(max(hbm_tokens, known.tokens), ticket.prefill_tokens - 1)
-        ticket.estimate_s = self._rules.estimate_s(ticket)
-        if ticket.tier == UNPLACED:
-            ticket.budget_s = budget_s(ticket.ttft_target_s, ticket.estimate_s)
+        self._roster.expect_reuse(ticket, max(hbm_tokens, known.tokens))
         offer = self._offers.make(ticket.prefill_tokens, hbm_tokens, known.dram_tokens, now_s)
-        ticket.limit_tokens = min(self._rules.restore_limit(ticket, offer), int(offer.hit_tokens))
+        limit_tokens = self._roster.restore_limit(ticket, offer, self._connector.chunk_tokens)
+        ticket.limit_tokens = int(min(limit_tokens, offer.hit_tokens))
         self._offers.accept(offer, min(ticket.limit_tokens, known.tokens), now_s)
         self._connector.look_up(ticket.request, hbm_tokens, ticket.limit_tokens)
         self._observer.capped(ticket)
@@ -105,14 +120,14 @@ class RestoringIntake(Intake):
 
     def _stage(self, ticket: Ticket) -> None:
         hit_tokens = self._connector.hit_tokens(ticket.request)
-        if hit_tokens is None or self._room.is_loading(ticket):
+        if hit_tokens is None or self._is_blocked(ticket):
             return
         del self._staging[ticket]
         self._end_restore(ticket)
-        hbm_tokens = self._room.hbm_tokens(ticket)
+        hbm_tokens = self._hbm_tokens(ticket)
         if hit_tokens > hbm_tokens:
-            self._holding_since_s[ticket] = self._rules.now_s
-        self._queues.enqueue(ticket, max(hbm_tokens, hit_tokens))
+            self._holding_since_s[ticket] = self._roster.now_s
+        self._enqueue(ticket, max(hbm_tokens, hit_tokens))
 
     def _release(self, ticket: Ticket) -> None:
         self._holding_since_s.pop(ticket, None)

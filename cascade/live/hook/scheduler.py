@@ -1,9 +1,8 @@
 """vLLM's scheduler, told at each step whom to admit and how many tokens each prefill gets."""
 
-import itertools
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from vllm.logger import init_logger
@@ -14,11 +13,32 @@ from vllm.v1.request import Request, RequestStatus
 
 from cascade.live.config import choose, class_facts, config_from
 from cascade.live.hook import startup
-from cascade.live.hook.planner import Plan
-from cascade.live.hook.roll import Roll
+from cascade.live.hook.engine import Plan
 from cascade.live.hook.tickets import Ticket
 
 logger = init_logger("vllm.cascade")
+
+
+class Roll:
+    """vLLM's list of waiting requests, kept for its counts and its aborts while the planner keeps their order."""
+
+    def __init__(self) -> None:
+        self._requests: dict[Request, None] = {}
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self._requests)
+
+    def add_request(self, request: Request) -> None:
+        self._requests[request] = None
+
+    prepend_request = add_request
+
+    def remove_requests(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            self._requests.pop(request, None)
 
 
 class CascadeScheduler(AsyncScheduler):  # type: ignore[misc]
@@ -31,12 +51,9 @@ class CascadeScheduler(AsyncScheduler):  # type: ignore[misc]
         startup.check_vllm_class()
         super().__init__(*args, **kwargs)
         self._config = config_from(self.vllm_config.additional_config)
-        self._rules, self._queues, self._room, self._intake, self._planner, self._observer = startup.assemble(
-            self, self._config
-        )
+        self._roster, self._intake, self._engine, self._observer = startup.assemble(self, self._config)
         self.waiting = Roll()
         self._classes = class_facts(self._config)
-        self._serials = itertools.count()
         self._tickets: dict[Request, Ticket] = {}
         self._sessions: set[Request] = set()  # streamed input keeps vLLM's own order
         self._victims: list[Ticket] = []
@@ -55,25 +72,23 @@ class CascadeScheduler(AsyncScheduler):  # type: ignore[misc]
         if request.resumable:
             self._sessions.add(request)
             return
-        self._rules.set_time(time.monotonic())
+        self._roster.set_time(time.monotonic())
         if not self._knows_load:
             self._observe_load()
-        arrival_s = self._rules.now_s - max(0.0, time.time() - request.arrival_time)
+        arrival_s = self._roster.now_s - max(0.0, time.time() - request.arrival_time)
         choice = choose(self._config, request.sampling_params and request.sampling_params.extra_args)
-        self._tickets[request] = Ticket(
-            request, next(self._serials), arrival_s, choice, self._classes[choice.class_name]
-        )
+        self._tickets[request] = self._roster.add(request, arrival_s, choice, self._classes[choice.class_name])
         self._intake.arrive(self._tickets[request])
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        self._rules.set_time(time.monotonic())
-        self._room.measure(self._observe_load())
+        self._roster.set_time(time.monotonic())
+        decode_contexts = self._observe_load()
         self._requeue_victims()
         self._intake.poll()
         # If vLLM refused an entrant, the prefills held back for it get a turn: it may be waiting for one of them.
         may_admit = self.pause_state == PauseState.UNPAUSED and not self._was_refused
-        plan = self._planner.plan(self.max_num_scheduled_tokens, self._decoding(), may_admit=may_admit)
-        self._chunk_of = {ticket.request: 0 for ticket in self._queues.started}
+        plan = self._engine.plan(decode_contexts, self._decoding(), may_admit=may_admit)
+        self._chunk_of = {ticket.request: 0 for ticket in self._roster.started() if ticket not in plan.entrants}
         self._chunk_of.update((ticket.request, tokens) for ticket, tokens in plan.chunks.items())
 
         waiting, holding = self.waiting, self.kv_holding_waiting
@@ -81,17 +96,17 @@ class CascadeScheduler(AsyncScheduler):  # type: ignore[misc]
         callers = [*shown[0], *shown[1]]
         output = super().schedule(*args, **kwargs)
         self.waiting, self.kv_holding_waiting = waiting, holding
-        self._take_back(callers, *shown)
+        self._take_back(plan, callers, *shown)
         self._settle(plan, output.num_scheduled_tokens)
         return output
 
     def update_from_output(self, *args: Any, **kwargs: Any) -> Any:
-        self._rules.set_time(now_s := time.monotonic())
+        self._roster.set_time(now_s := time.monotonic())
         outputs = super().update_from_output(*args, **kwargs)
         planned_s, prefills = self._in_flight.popleft()
         step_s, self._last_step_ended_s = now_s - max(planned_s, self._last_step_ended_s), now_s
         for ticket in prefills:
-            if not ticket.generated_tokens:
+            if not ticket.first_token_s:
                 ticket.prefill_s += step_s
                 ticket.generated_tokens = ticket.request.num_output_tokens
                 if ticket.generated_tokens:
@@ -117,13 +132,12 @@ class CascadeScheduler(AsyncScheduler):  # type: ignore[misc]
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self._sessions.discard(request)
         if ticket := self._tickets.pop(request, None):
-            ticket.has_ended = True
             self._intake.forget(ticket)
             if request.status in (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR):
-                self._rules.set_time(time.monotonic())
+                self._roster.set_time(time.monotonic())
                 self._observer.aborted(ticket)
             else:
-                self._rules.ended(ticket)
+                self._roster.tell_policy_of_end(ticket)
         return super()._free_request(request, *args, **kwargs)
 
     def _decoding(self) -> Iterator[Ticket]:
@@ -133,10 +147,8 @@ class CascadeScheduler(AsyncScheduler):  # type: ignore[misc]
                 yield ticket
 
     def _observe_load(self) -> list[int]:
-        contexts = self._room.decode_contexts(self._queues.started)
-        self._rules.set_load(len(contexts), sum(contexts))
         self._knows_load = True
-        return contexts
+        return self._engine.observe_load()
 
     def _requeue_victims(self) -> None:
         """A victim's last token may still be in flight, and is then part of what it must prefill."""
@@ -161,14 +173,17 @@ class CascadeScheduler(AsyncScheduler):  # type: ignore[misc]
             waiting.extend(request for request in self.waiting if request in self._sessions)
         return waiting, holding
 
-    def _take_back(self, callers: list[Request], waiting: FCFSRequestQueue, holding: FCFSRequestQueue) -> None:
+    def _take_back(
+        self, plan: Plan, callers: list[Request], waiting: FCFSRequestQueue, holding: FCFSRequestQueue
+    ) -> None:
         """Repeat on the whole queues what vLLM did to those that it was shown."""
         self.waiting.remove_requests(callers)
         if self.kv_holding_waiting:
             self.kv_holding_waiting.remove_requests(callers)
         for request in waiting:
             # One whose load failed whole has no blocks, but it keeps its place among the started.
-            is_started = request in self._tickets and self._tickets[request].is_admitted
+            ticket = self._tickets.get(request)
+            is_started = ticket and ticket.is_admitted and ticket not in plan.entrants
             (self.kv_holding_waiting if is_started else self.waiting).add_request(request)
         self.kv_holding_waiting.extend(holding)
 
@@ -184,16 +199,16 @@ class CascadeScheduler(AsyncScheduler):  # type: ignore[misc]
                 reused_tokens = request.num_computed_tokens
                 self._intake.admitted(ticket, min(hbm_tokens, reused_tokens - 1), reused_tokens)
             else:
-                self._queues.put_back(ticket)
+                self._intake.refused(ticket)
                 self._was_refused = True
 
-        prefills = [ticket for ticket in self._queues.started if ticket.request_id in scheduled_tokens]
+        prefills = [ticket for ticket in self._roster.started() if ticket.request_id in scheduled_tokens]
         for ticket in prefills:
-            ticket.computed_tokens = ticket.request.num_computed_tokens
+            self._roster.set_computed(ticket, ticket.request.num_computed_tokens)
             if not ticket.request.is_prefill_chunk:
-                self._queues.withdraw(ticket)
+                self._roster.set_aside(ticket)
                 # vLLM preempts from the end of this list, where the newest decode belongs.
                 self.running.remove(ticket.request)
                 self.running.append(ticket.request)
-        self._in_flight.append((self._rules.now_s, prefills))
+        self._in_flight.append((self._roster.now_s, prefills))
         self._requeue_victims()

@@ -1,47 +1,49 @@
-"""What the hook knows of a request, and the line in which requests wait for their first token."""
+"""vLLM's requests as rows of the scheduler's tables, each with the hook's own notes."""
 
-from bisect import bisect_left, insort
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
 
+import numpy as np
 from vllm.v1.request import Request as VllmRequest
 
+from cascade.compiler import by_reference, compile_for, new_table
 from cascade.live.config import Choice, ClassFacts
-from cascade.records import TIER_2, UNPLACED, Request
+from cascade.records import TIER_2, UNPLACED, Offer, PolicyState, Request
+from cascade.scheduler import queues
+from cascade.scheduler.budget import budget_s, remaining_budget_s
+from cascade.scheduler.hooks import Hooks
 
-_START_OF_TIER_2 = ((TIER_2,),)
+FEWEST_ROWS = 4096
 
-
-class Rank(NamedTuple):
-    """Lowest first, as in the simulator's queues."""
-
-    tier: int
-    group: float
-    key: float
-    serial: int
+Value = TypeVar("Value")
+Columns = dict[str, Any]
 
 
-class Ticket(Request):
-    """The record that a policy sees, as plain attributes, and the hook's own notes."""
+class _Cell(Generic[Value]):
+    """An attribute that lives in the ticket's row."""
 
-    rank: Rank
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
 
-    def __init__(
-        self, request: VllmRequest, serial: int, arrival_s: float, choice: Choice, of_class: ClassFacts
-    ) -> None:
-        self.request, self.request_id, self.serial = request, request.request_id, serial
+    def __get__(self, ticket: "Ticket", owner: type) -> Value:
+        value: Value = ticket.columns[self._name].item(ticket.index)
+        return value
+
+    def __set__(self, ticket: "Ticket", value: Value) -> None:
+        ticket.columns[self._name][ticket.index] = value
+
+
+class Ticket:
+    arrival_s, deadline_s, tpot_target_s = _Cell[float](), _Cell[float](), _Cell[float]()
+    budget_s, estimate_s = _Cell[float](), _Cell[float]()
+    class_index, tenant_index, tier, phase = _Cell[int](), _Cell[int](), _Cell[int](), _Cell[int]()
+    input_tokens, prefill_tokens, computed_tokens = _Cell[int](), _Cell[int](), _Cell[int]()
+    chunk_tokens, generated_tokens, preemptions = _Cell[int](), _Cell[int](), _Cell[int]()
+    is_admitted, has_ended, was_in_tier2 = _Cell[bool](), _Cell[bool](), _Cell[bool]()
+
+    def __init__(self, request: VllmRequest, columns: Columns, index: int, choice: Choice) -> None:
+        self.request, self.request_id, self.columns, self.index = request, request.request_id, columns, index
         self.class_name, self.ttft_target_s, self.fallback = choice
-        self.arrival_s, self.deadline_s = arrival_s, arrival_s + choice.ttft_s
-        self.input_tokens = self.prefill_tokens = request.num_tokens
-        self.index, self.tier = serial % 2**31, UNPLACED
-        self.budget_s = self.estimate_s = self.admitted_s = self.memory = 0.0
-        self.class_index = self.tenant_index = of_class.number
-        self.tpot_target_s = of_class.tpot_s
-        self.computed_tokens = self.chunk_tokens = self.generated_tokens = self.preemptions = 0
-        self.is_admitted = self.has_ended = False
-
-        self.reviewed_in = 0  # the last step that asked for its tier
-        self.is_protected = False  # it has had a turn on Tier-2's share
-        self.was_in_tier2 = False
         self.reached_tokens = 0  # the furthest that it came before a preemption
 
         # The last restore decision: the prefixes known to be in DRAM and in either tier, and the cap.
@@ -54,34 +56,126 @@ class Ticket(Request):
         self.first_token_s = self.restore_s = self.preempt_s = self.prefill_s = 0.0
 
 
-class Line:
-    """The waiting tickets of all tiers, in order of rank. A ticket's rank may not change while it is here."""
+class Roster:
+    """The scheduler of this one instance. Rows are in order of arrival, which breaks ties as in a simulation."""
 
-    def __init__(self) -> None:
-        self._entries: list[tuple[Rank, Ticket]] = []
-        self._members: set[Ticket] = set()
+    def __init__(self, hooks: Hooks, state: PolicyState, most_step_tokens: int) -> None:
+        self.now_s = 0.0
+        self._hooks, self._state, self._most_step_tokens = hooks, state, most_step_tokens
+        self._tickets: dict[int, Ticket] = {}
+        self._lay_out(FEWEST_ROWS)
 
-    def join(self, ticket: Ticket) -> None:
-        self._members.add(ticket)
-        insort(self._entries, (ticket.rank, ticket))
+        # Compiled here, so that no request waits for it.
+        for change in (queues.place, queues.enqueue, queues.set_aside, queues.mark_preempted):
+            compile_for(change, self.scheduler, 0)
+        compile_for(queues.expect_reuse, self.scheduler, 0, 0)
+        compile_for(queues.set_computed, self.scheduler, 0, 0)
+        compile_for(queues.start_prefill, self.scheduler, 0, 0, 0)
+        remaining_budget_s(budget_s(0.0, 0.0), 0.0, 0.0)
 
-    def leave(self, ticket: Ticket) -> None:
-        if ticket in self._members:
-            self._members.remove(ticket)
-            del self._entries[bisect_left(self._entries, (ticket.rank,))]
+    def __getitem__(self, index: int) -> Ticket:
+        return self._tickets[index]
 
-    @property
-    def first(self) -> Ticket | None:
-        return self._entries[0][1] if self._entries else None
+    def add(self, request: VllmRequest, arrival_s: float, choice: Choice, of_class: ClassFacts) -> Ticket:
+        if self._next_row == len(self.scheduler.requests):
+            self._close_gaps()
+        ticket = self._tickets[self._next_row] = Ticket(request, self._columns, self._next_row, choice)
+        self._next_row += 1
+        ticket.arrival_s, ticket.deadline_s = arrival_s, arrival_s + choice.ttft_s
+        ticket.tpot_target_s, ticket.phase = of_class.tpot_s, queues.SET_ASIDE
+        ticket.class_index = ticket.tenant_index = of_class.number
+        ticket.input_tokens = ticket.prefill_tokens = request.num_tokens
+        return ticket
 
-    @property
-    def oldest_in_tier2(self) -> Ticket | None:
-        position = bisect_left(self._entries, _START_OF_TIER_2)
-        return self._entries[position][1] if position < len(self._entries) else None
+    def remove(self, ticket: Ticket) -> None:
+        self.set_aside(ticket)
+        ticket.has_ended = True
+        del self._tickets[ticket.index]
 
-    @property
-    def sizes(self) -> tuple[int, int]:
-        """Ahead of Tier-2, and in it. Safe to read from another thread."""
-        entries = self._entries.copy()
-        ahead = bisect_left(entries, _START_OF_TIER_2)
-        return ahead, len(entries) - ahead
+    def set_time(self, now_s: float) -> None:
+        self.now_s = self._instance["now_s"][0] = now_s
+
+    def set_load(self, decode_contexts: list[int]) -> None:
+        self._instance["decodes"][0] = len(decode_contexts)
+        self._instance["decode_context_tokens"][0] = sum(decode_contexts)
+
+    def started(self) -> list[Ticket]:
+        """Admitted, and still to be prefilled."""
+        return [self._tickets[index] for index in self._prefills[: self._instance["prefills"][0]].tolist()]
+
+    def take_chunks(self) -> Iterator[tuple[Ticket, int]]:
+        """Empty the planned step."""
+        count, self._chunk_count[0] = self._chunk_count[0], 0
+        for index in self._chunks[:count].tolist():
+            ticket = self._tickets[index]
+            yield ticket, ticket.chunk_tokens
+            ticket.chunk_tokens = 0
+
+    def tier_sizes(self) -> tuple[int, int]:
+        """Of those waiting or prefilling: ahead of Tier-2, and in it. Safe to call from another thread."""
+        columns = self._columns
+        phases = columns["phase"].copy()
+        in_tier2 = columns["tier"][(phases >= queues.WAITING) & (phases <= queues.PREFILLING)] == TIER_2
+        return int((~in_tier2).sum()), int(in_tier2.sum())
+
+    def expect_reuse(self, ticket: Ticket, tokens: int) -> None:
+        queues.expect_reuse(self.scheduler, ticket.index, min(tokens, ticket.prefill_tokens - 1))
+
+    def enqueue(self, ticket: Ticket) -> None:
+        queues.place(self.scheduler, ticket.index)
+        queues.enqueue(self.scheduler, ticket.index)
+
+    def set_aside(self, ticket: Ticket) -> None:
+        queues.set_aside(self.scheduler, ticket.index)
+
+    def set_computed(self, ticket: Ticket, tokens: int) -> None:
+        queues.set_computed(self.scheduler, ticket.index, tokens)
+
+    def budget_left_s(self, ticket: Ticket) -> float:
+        return remaining_budget_s(
+            budget_s(float(ticket.ttft_target_s), ticket.estimate_s), ticket.arrival_s, self.now_s
+        )
+
+    def restore_limit(self, ticket: Ticket, offer: Offer, chunk_tokens: int) -> int:
+        """LMCache restores whole chunks, so to the restore hook a chunk is the block."""
+        block_size, self._state.block_size = self._state.block_size, chunk_tokens
+        limit = self._hooks.restore(self.scheduler.requests[ticket.index], self.instance, self._state, offer)
+        self._state.block_size = block_size
+        return limit
+
+    def tell_policy_of_end(self, ticket: Ticket) -> None:
+        ticket.generated_tokens = ticket.request.num_output_tokens
+        self._hooks.after_step(self.scheduler.requests[ticket.index], self.instance, self._state)
+
+    def _lay_out(self, rows: int) -> None:
+        requests = new_table(Request, rows, index=np.arange(rows), tier=UNPLACED)
+        # A load computes nothing, but vLLM starts one only while the step has a token to spare.
+        limits = {"most_step_tokens": self._most_step_tokens, "load_start_tokens": 1}
+        tables = queues.new_scheduler(self._hooks, self._state, requests, 1, **limits)
+        self.scheduler, self.instance, self._next_row = by_reference(tables), tables.instances[0], 0
+        self._columns = _columns_of(tables.requests) | _columns_of(tables.statuses)
+        self._instance, self._chunk_count = _columns_of(tables.instances), _columns_of(tables.queues)["chunks"]
+        self._prefills, self._chunks = tables.prefills[0], tables.chunks[0]
+
+    def _close_gaps(self) -> None:
+        """Move the unfinished requests to the first rows of new tables. A ticket that has ended keeps its old row."""
+        old, started, kept = self.scheduler, self.started(), list(self._tickets.values())
+        self._lay_out(max(FEWEST_ROWS, 4 * len(kept)))
+        new = self.scheduler
+        new.instances[0] = old.instances[0]
+        new.queues[0].credit_tokens, new.queues[0].rounds = old.queues[0].credit_tokens, old.queues[0].rounds
+        self._tickets, self._next_row = dict(enumerate(kept)), len(kept)
+        rows = [ticket.index for ticket in kept]
+        for name in ("requests", "statuses", "ranks"):
+            getattr(new, name)[: len(kept)] = getattr(old, name)[rows]
+        self._columns["index"][:], self._columns["is_promotable"][:] = np.arange(len(new.requests)), False
+        for index, ticket in self._tickets.items():
+            ticket.columns, ticket.index = self._columns, index
+            if ticket.phase == queues.WAITING:
+                queues.enqueue(new, index)
+        self._prefills[: len(started)] = [ticket.index for ticket in started]
+
+
+def _columns_of(table: Any) -> Columns:
+    """Far quicker to read from Python than a record's fields."""
+    return {name: table[name] for name in table.dtype.names}

@@ -1,0 +1,1 @@
+"""The simulated cluster, without its clock: the native engine and Vidur both drive these tables."""

@@ -1,0 +1,92 @@
+"""Where each moment before a first token went, and the optional log of every change in a request's situation."""
+
+import numpy as np
+import polars as pl
+
+from cascade.backends.cluster.state import Cluster
+from cascade.compiler import compiled
+from cascade.estimator import estimate_s
+from cascade.records import NOBODY, Request
+from cascade.scheduler.budget import budget_left_s
+from cascade.scheduler.queues import FINISHED, LOADING, PREFILLING, REJECTED, STAGING, UNARRIVED
+
+_LEDGER_COLUMNS = (
+    *("first_token_s", "last_token_s", "max_token_gap_s", "queue_s", "restore_s", "preempt_s", "prefill_s"),
+    *("hbm_tokens", "dram_tokens", "nvme_tokens", "decode_preemptions"),
+    *("arrival_decodes", "arrival_context_tokens", "planned_reuse_tokens"),
+)
+
+
+def outcomes_of(cluster: Cluster) -> pl.DataFrame:
+    """Times, counts and flags for each request, in arrival order."""
+    requests, ledgers, statuses = map(np.asarray, (cluster.requests, cluster.ledgers, cluster.scheduler.statuses))
+    columns = {
+        **{name: requests[name] for name in ("arrival_s", "budget_s", "generated_tokens", "preemptions")},
+        **{name: ledgers[name] for name in _LEDGER_COLUMNS},
+        **{name: statuses[name] for name in ("instance", "was_in_tier2")},
+        "rejected": statuses["phase"] == REJECTED,
+    }
+    return pl.DataFrame({name: np.ascontiguousarray(column) for name, column in columns.items()})
+
+
+@compiled
+def charge_wait(cluster: Cluster, request: Request, until_s: float) -> None:
+    """Charge the time since the last charge to whatever has held the request up. Call before its phase changes."""
+    ledger, phase = cluster.ledgers[request.index], cluster.scheduler.statuses[request.index].phase
+    seconds, ledger.charged_until_s = until_s - ledger.charged_until_s, until_s
+    if request.generated_tokens:
+        return
+    if request.preemptions and phase != PREFILLING:
+        ledger.preempt_s += seconds
+    elif phase in (STAGING, LOADING):
+        ledger.restore_s += seconds
+    else:
+        ledger.queue_s += seconds
+
+
+@compiled
+def charge_chunk(cluster: Cluster, request: Request, until_s: float) -> None:
+    """Charge a step to prefill, but for the share of it that redoes work lost to a preemption."""
+    ledger = cluster.ledgers[request.index]
+    seconds, ledger.charged_until_s = until_s - ledger.charged_until_s, until_s
+    redone_tokens = min(request.chunk_tokens, max(0, ledger.reached_tokens - request.computed_tokens))
+    ledger.reached_tokens = max(ledger.reached_tokens, request.computed_tokens + request.chunk_tokens)
+    if not request.generated_tokens:
+        redone_s = seconds * (redone_tokens / request.chunk_tokens)
+        ledger.preempt_s += redone_s
+        ledger.prefill_s += seconds - redone_s
+
+
+@compiled
+def note(cluster: Cluster, request: Request, at_s: float) -> None:
+    if len(cluster.events):
+        _write(cluster, request, at_s, at_s, 0)
+
+
+@compiled
+def note_chunk(cluster: Cluster, request: Request, from_s: float, until_s: float) -> None:
+    """Before the window, only the chunk that ends a prefill matters."""
+    is_last = request.computed_tokens + request.chunk_tokens == request.prefill_tokens
+    if is_last or until_s >= cluster.recorder.from_s:
+        _write(cluster, request, from_s, until_s, request.chunk_tokens)
+
+
+@compiled
+def _write(cluster: Cluster, request: Request, from_s: float, until_s: float, chunk_tokens: int) -> None:
+    recorder, status = cluster.recorder, cluster.scheduler.statuses[request.index]
+    if from_s > recorder.until_s:
+        return
+    if recorder.followed != NOBODY:
+        followed = cluster.scheduler.statuses[recorder.followed]
+        if not UNARRIVED < followed.phase < FINISHED or followed.instance != status.instance:
+            return
+    recorder.events += 1
+    if recorder.events > len(cluster.events):
+        return
+    event, instance = cluster.events[recorder.events - 1], cluster.instances[status.instance]
+    event.from_s, event.until_s, event.request, event.instance = from_s, until_s, request.index, status.instance
+    event.phase, event.tier, event.preemptions = status.phase, request.tier, request.preemptions
+    event.chunk_tokens, event.decodes = chunk_tokens, instance.decodes
+    event.remaining_tokens = request.prefill_tokens - request.computed_tokens - chunk_tokens
+    latency_s = estimate_s(request, instance, cluster.scheduler.state, request.computed_tokens)
+    event.budget_left_s = budget_left_s(request, latency_s, from_s)

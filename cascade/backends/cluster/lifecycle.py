@@ -1,0 +1,176 @@
+"""A request's life outside the steps: it is sent, routed and restored, and in the end gives back all that it held."""
+
+from cascade.backends.cluster.bookkeeping import charge_wait, note
+from cascade.backends.cluster.decodes import stop_decoding
+from cascade.backends.cluster.state import ARRIVES, CLIENT_RETURNS, TRANSFER_ENDS, Cluster
+from cascade.backends.cluster.timers import cancel_timer, pop_timer, set_timer
+from cascade.compiler import compiled
+from cascade.kv.cache import prefetch_path
+from cascade.kv.hbm import mark_computed, release
+from cascade.kv.index import assign, lookup, prefetch_arrivals
+from cascade.kv.transfers import accept_offer, cross_nodes, finish_staging, start_staging, write_through
+from cascade.records import NOBODY, Offer, Request
+from cascade.scheduler.queues import (
+    DECODING,
+    FINISHED,
+    LOADING,
+    PREFILLING,
+    REJECTED,
+    SET_ASIDE,
+    enqueue,
+    estimate_again,
+    expect_reuse,
+    place,
+    set_aside,
+)
+from cascade.scheduler.routing import note_load, route
+
+
+@compiled
+def send_requests(cluster: Cluster, count: int) -> None:
+    """The trace's next ones: each at its time, or at once for closed-loop clients."""
+    clock = cluster.clock
+    for index in range(clock.sent, min(clock.sent + count, len(cluster.requests))):
+        request = cluster.requests[index]
+        if clock.is_closed_loop:
+            request.arrival_s = clock.now_s
+            request.deadline_s += clock.now_s
+        set_timer(cluster, ARRIVES, index, request.arrival_s)
+        clock.sent += 1
+
+
+@compiled
+def fire_timer(cluster: Cluster) -> int:
+    """Handle the earliest timer. Returns the instance that has new work through it, or NOBODY."""
+    kind, index = pop_timer(cluster)
+    request, status = cluster.requests[index], cluster.scheduler.statuses[index]
+    if kind == CLIENT_RETURNS:
+        send_requests(cluster, 1)
+    elif kind == ARRIVES:
+        _arrive(cluster, request)
+        return NOBODY if request.has_ended else status.instance
+    elif _end_transfer(cluster, request):
+        return status.instance
+    return NOBODY
+
+
+@compiled
+def _arrive(cluster: Cluster, request: Request) -> None:
+    scheduler, kv, clock = cluster.scheduler, cluster.kv, cluster.clock
+    ledger, status = cluster.ledgers[request.index], scheduler.statuses[request.index]
+    prefetch_arrivals(kv, request.index)
+    if not clock.is_closed_loop:
+        send_requests(cluster, 1)
+    ledger.charged_until_s = clock.now_s
+    if ledger.room_for_tokens < 1:
+        end_request(cluster, request, clock.now_s)
+        return
+
+    status.instance = route(cluster.router, scheduler, kv, request, clock.now_s)
+    assign(kv, kv.claims[request.index], status.instance)
+    instance, offer = cluster.instances[status.instance], look_up(cluster, request)
+    if not scheduler.hooks.accept(request, instance, scheduler.state, offer):
+        # Were its client to go on at once, it would find nothing changed, and use up the trace in no time.
+        end_request(cluster, request, request.deadline_s)
+        return
+    status.phase = SET_ASIDE
+    instance.routed_requests += 1
+    instance.unfinished_requests += 1
+    restore_and_enqueue(cluster, request, offer)
+    ledger.arrival_decodes, ledger.arrival_context_tokens = instance.decodes, instance.decode_context_tokens
+    ledger.planned_reuse_tokens = request.computed_tokens
+    note_load(cluster.router, instance)
+
+
+@compiled
+def look_up(cluster: Cluster, request: Request) -> Offer:
+    claim = cluster.kv.claims[request.index]
+    prefetch_path(cluster.kv, claim)
+    return lookup(cluster.kv, claim, request.prefill_tokens, cluster.clock.now_s)
+
+
+@compiled
+def restore_and_enqueue(cluster: Cluster, request: Request, offer: Offer) -> None:
+    """Ask the policy how much of the cached prefix to restore, and queue the request or first stage that in DRAM."""
+    scheduler, kv, now_s, index = cluster.scheduler, cluster.kv, cluster.clock.now_s, request.index
+    claim, block_size = kv.claims[index], scheduler.state.block_size
+    expect_reuse(scheduler, index, offer.hit_tokens)
+    limit = scheduler.hooks.restore(request, cluster.instances[claim.instance], scheduler.state, offer)
+    limit = max(offer.hbm_tokens, min(limit, request.prefill_tokens) // block_size * block_size)
+    if limit < offer.hit_tokens:
+        request.computed_tokens = limit
+        estimate_again(scheduler, index)
+    place(scheduler, index)
+    if accept_offer(kv, claim, offer, limit):
+        await_transfer(cluster, request, start_staging(kv, claim, offer, now_s))
+    else:
+        enqueue(scheduler, index)
+    note(cluster, request, now_s)
+
+
+@compiled
+def await_transfer(cluster: Cluster, request: Request, ends_s: float) -> None:
+    cluster.ledgers[request.index].awaits_transfer = True
+    set_timer(cluster, TRANSFER_ENDS, request.index, ends_s)
+
+
+@compiled
+def _end_transfer(cluster: Cluster, request: Request) -> bool:
+    """Returns whether it was the last of its phase."""
+    kv, now_s, claim = cluster.kv, cluster.clock.now_s, cluster.kv.claims[request.index]
+    cluster.ledgers[request.index].awaits_transfer = False
+    if request.is_admitted:
+        finish_loading(cluster, request, now_s)
+    elif claim.remote_tokens:
+        await_transfer(cluster, request, cross_nodes(kv, claim, now_s))
+        return False
+    else:
+        finish_staging(kv, claim, now_s)
+        charge_wait(cluster, request, now_s)
+        enqueue(cluster.scheduler, request.index)
+        note(cluster, request, now_s)
+    return True
+
+
+@compiled
+def finish_loading(cluster: Cluster, request: Request, at_s: float) -> None:
+    charge_wait(cluster, request, at_s)
+    cluster.scheduler.statuses[request.index].phase = PREFILLING
+    mark_computed(cluster.kv, cluster.kv.claims[request.index], request.computed_tokens)
+    note(cluster, request, at_s)
+
+
+@compiled
+def release_request(cluster: Cluster, request: Request) -> None:
+    """Give back whatever it holds of transfers, the batch and HBM, in any phase. What it computed stays cached."""
+    kv, ledger, status = cluster.kv, cluster.ledgers[request.index], cluster.scheduler.statuses[request.index]
+    claim = kv.claims[request.index]
+    if ledger.awaits_transfer:
+        ledger.awaits_transfer = False
+        cancel_timer(cluster, TRANSFER_ENDS, request.index)
+    if status.phase == DECODING:
+        context_tokens = stop_decoding(cluster, request, cluster.instances[status.instance])
+        # A step that is under way has already taken room for one more token.
+        reserved_tokens = context_tokens + cluster.workers[status.instance].is_stepping
+        last_run = claim.answer_run if request.generated_tokens == ledger.output_tokens else claim.own_run
+        write_through(kv, claim, last_run, context_tokens, cluster.clock.now_s)
+        release(kv, claim, reserved_tokens, last_run, context_tokens)
+    elif request.is_admitted:
+        computed_tokens = claim.hbm_tokens if status.phase == LOADING else request.computed_tokens
+        release(kv, claim, request.prefill_tokens, claim.own_run, computed_tokens)
+
+
+@compiled
+def end_request(cluster: Cluster, request: Request, client_returns_s: float) -> None:
+    """The one way out, however it ends and whatever it holds. A closed-loop client sends again at the given time."""
+    ledger, status = cluster.ledgers[request.index], cluster.scheduler.statuses[request.index]
+    if status.phase >= SET_ASIDE:
+        release_request(cluster, request)
+        set_aside(cluster.scheduler, request.index)
+        cluster.instances[status.instance].unfinished_requests -= 1
+        note_load(cluster.router, cluster.instances[status.instance])
+    status.phase = FINISHED if request.generated_tokens == ledger.output_tokens else REJECTED
+    request.has_ended, ledger.last_token_s = True, cluster.clock.now_s
+    cluster.clock.ended += 1
+    if cluster.clock.is_closed_loop:
+        set_timer(cluster, CLIENT_RETURNS, request.index, client_returns_s)

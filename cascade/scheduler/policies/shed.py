@@ -1,0 +1,26 @@
+"""`shed`: first come, first served, with Mooncake's early rejection of requests that would miss."""
+
+from cascade.compiler import compiled
+from cascade.estimator import actual_load_s, attention_pairs, prefill_s
+from cascade.kv.links import restore_s
+from cascade.records import Instance, Offer, PolicyState, Request
+from cascade.scheduler.policies.fcfs import Policy
+
+# A slot comes free every few steps, so a short line for one costs no deadline.
+_SHED_OVERBOOKING = 1.02
+
+
+@compiled
+def reject_early(request: Request, instance: Instance, state: PolicyState, offer: Offer) -> bool:
+    """Mooncake's two tests: the predicted TTFT is within the target, and the decodes will have room for it."""
+    backlog = instance.pending_tokens
+    queue_s = prefill_s(state, backlog, 0, instance.decodes, instance.decode_context_tokens)
+    queue_s -= state.mixed.prefill_pair_s * attention_pairs(0, backlog)  # it is many prompts, not one long one
+    ttft_s = max(queue_s, restore_s(offer, offer.hit_tokens)) + actual_load_s(
+        request, instance, state, offer.hit_tokens
+    )
+    has_slot = instance.unfinished_requests < _SHED_OVERBOOKING * state.max_batch_size
+    return has_slot and ttft_s <= request.deadline_s - request.arrival_s
+
+
+POLICY = Policy(accept=reject_early)

@@ -1,0 +1,128 @@
+"""Finding the instance that a route hook scores lowest, in a large cluster without scoring them all."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cascade.compiler import Record, Table, compiled, new_table
+from cascade.kv.cache import copy_index
+from cascade.kv.hbm import free_tokens
+from cascade.kv.index import find_hbm_hits, hbm_hit_tokens
+from cascade.kv.state import HBM, KvManager
+from cascade.records import Instance, Request
+from cascade.scheduler.hooks import RankHook
+from cascade.scheduler.queues import Scheduler
+from cascade.scheduler.routers import ROUTERS, prefix_aware
+from cascade.traces.prefix_tree import NO_RUN
+
+FEWEST_FOR_TOURNAMENT = 24  # instances; below that, scoring them all is quicker
+
+
+class Load(Record):
+    """An instance's score for a prompt of which it holds nothing; or, higher in their tournament, the lower of two."""
+
+    group: float
+    key: float
+    instance: int
+
+
+class Router(NamedTuple):
+    """The named routers rank instances alike for every request, but for its hits, so they keep a tournament."""
+
+    has_tournament: bool
+    counts_hits: bool
+    no_request: Request
+    loads: Table[Load]
+    is_stale: NDArray[np.bool_]  # by instance
+    stale: NDArray[np.int64]  # how many, and then which
+
+
+def new_router(hook: RankHook, instances: int) -> Router:
+    leaves = 1 << (instances - 1).bit_length()
+    return Router(
+        has_tournament=hook in ROUTERS.values() and instances >= FEWEST_FOR_TOURNAMENT,
+        counts_hits=hook is prefix_aware,
+        no_request=new_table(Request, 1)[0],
+        loads=new_table(Load, 2 * leaves, group=np.inf, instance=np.arange(2 * leaves) - leaves),
+        is_stale=np.ones(instances, np.bool_),
+        stale=np.array([instances, *range(instances)]),
+    )
+
+
+@compiled
+def note_load(router: Router, instance: Instance) -> None:
+    """Call whenever its pending tokens or its counts of requests may have changed."""
+    if not router.is_stale[instance.index]:
+        router.is_stale[instance.index] = True
+        router.stale[0] += 1
+        router.stale[router.stale[0]] = instance.index
+
+
+@compiled
+def route(router: Router, scheduler: Scheduler, kv: KvManager, request: Request, now_s: float) -> int:
+    """The instance for a request that has just arrived."""
+    claim, instances = kv.claims[request.index], scheduler.instances
+    if router.has_tournament:
+        _update_tournament(router, scheduler)
+        best = _best_with_hits(router, kv, request) if router.counts_hits else router.loads[1].instance
+        instance = instances[best]
+        instance.now_s, instance.free_hbm_tokens = now_s, free_tokens(kv, best)
+        instance.hbm_hit_tokens = hbm_hit_tokens(kv, claim, request.input_tokens, best)
+        return best
+
+    find_hbm_hits(kv, claim, request.input_tokens, instances)
+    best, best_group, best_key = 0, math.inf, math.inf
+    for index in range(len(instances)):
+        instance = instances[index]
+        instance.now_s, instance.free_hbm_tokens = now_s, free_tokens(kv, index)
+        group, key = scheduler.hooks.route(request, instance, scheduler.state)
+        if group < best_group or (group == best_group and key < best_key):
+            best, best_group, best_key = index, group, key
+    return best
+
+
+@compiled
+def _update_tournament(router: Router, scheduler: Scheduler) -> None:
+    loads = router.loads
+    for place in range(1, router.stale[0] + 1):
+        instance = scheduler.instances[router.stale[place]]
+        router.is_stale[instance.index], instance.hbm_hit_tokens = False, 0
+        position = len(loads) // 2 + instance.index
+        loads[position].group, loads[position].key = scheduler.hooks.route(router.no_request, instance, scheduler.state)
+        while position > 1:
+            position >>= 1
+            left, right, above = loads[2 * position], loads[2 * position + 1], loads[position]
+            winner = right if (right.group, right.key) < (left.group, left.key) else left
+            if _score(winner, 0) == _score(above, 0):
+                break
+            above.group, above.key, above.instance = _score(winner, 0)
+    router.stale[0] = 0
+
+
+@compiled
+def _best_with_hits(router: Router, kv: KvManager, request: Request) -> int:
+    """Only an instance that holds more of the prompt can beat the least loaded one. Try those, longest prefix first."""
+    claim, least_loaded, block_size = kv.claims[request.index], router.loads[1], kv.settings.block_size
+    its_hit_tokens = hbm_hit_tokens(kv, claim, request.input_tokens, least_loaded.instance)
+    best, most_blocks = _score(least_loaded, its_hit_tokens), (request.input_tokens - 1) // block_size
+    run_index = claim.shared_run
+    while run_index != NO_RUN:
+        run = kv.runs[run_index]
+        if _score(least_loaded, min(run.end, most_blocks) * block_size) >= best:
+            break
+        for holder in range(run.holders):
+            copy = kv.copies[copy_index(run, holder, HBM)]
+            if copy.blocks:
+                hit_tokens = min(run.start + copy.blocks, most_blocks) * block_size
+                score = _score(router.loads[len(router.loads) // 2 + copy.owner], hit_tokens)
+                if score < best:
+                    best = score
+        run_index = run.parent
+    return best[2]
+
+
+@compiled
+def _score(load: Load, hit_tokens: int) -> tuple[float, float, int]:
+    return load.group - hit_tokens, load.key, load.instance

@@ -1,0 +1,46 @@
+"""Choosing an instance."""
+
+import pytest
+from polars.testing import assert_frame_equal
+from random_cases import random_case
+
+import cascade
+from cascade.catalog import ROUTERS
+from cascade.scheduler import routing
+
+
+def by_tournament_and_by_scoring_all(scenario, monkeypatch):
+    for fewest in (1, 10**9):
+        monkeypatch.setattr(routing, "FEWEST_FOR_TOURNAMENT", fewest)
+        yield cascade.simulate(scenario).requests
+
+
+@pytest.mark.parametrize("router", ROUTERS)
+def test_the_tournament_picks_the_instance_that_scoring_them_all_would(router, tmp_path, monkeypatch):
+    small = [random_case(seed, "cascade", tmp_path)[1] for seed in range(12)]
+    large = [cascade.Scenario(duration_s=120, load=load, instances=70) for load in (3, 12)]
+    for scenario in [*small, *large]:
+        searched, scored = by_tournament_and_by_scoring_all(scenario.replace(router=router), monkeypatch)
+        assert_frame_equal(searched, scored, check_exact=True)
+    assert scored["instance"].n_unique() == 70
+    assert scored["hbm_tokens"].sum() > 0
+
+
+def always_the_last(request, instance, state):
+    return -instance.index, 0
+
+
+def test_a_router_that_takes_the_place_of_an_own_route_hook_says_so(table_trace, empty_cache):
+    cascade.register_policy("last", cascade.Policy(route=always_the_last))
+    scenario = cascade.Scenario(trace=table_trace(*[(0, 100, 2)] * 3), instances=3, policy="last")
+    assert cascade.simulate(scenario).requests["instance"].to_list() == [2, 2, 2]
+    cascade.compare(scenario.replace(router="round-robin"), ["fcfs", "cascade-plus"])  # and these have nothing to say
+
+    warning = "route hook `always_the_last` .* not used, because the scenario sets router to 'round-robin'"
+    with pytest.warns(cascade.CascadeWarning, match=warning):
+        result = cascade.simulate(scenario.replace(router="round-robin"))
+    assert result.requests["instance"].to_list() == [0, 1, 2]
+    assert "always_the_last" in repr(result)
+    for _ in ("run", "cached"):
+        with pytest.warns(cascade.CascadeWarning, match=warning):
+            cascade.sweep(scenario, router=[None, "round-robin"])
