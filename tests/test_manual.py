@@ -1,6 +1,7 @@
 """The manual: its links resolve, and it lists what the package has."""
 
 import re
+import runpy
 from collections import Counter
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -84,3 +85,8 @@ def test_the_readme_links_to_every_page():
 def test_every_field_of_a_scenario_is_explained():
     first_cells = " ".join(re.findall(r"^\| (.*?) \|", (ROOT / "docs/scenarios.md").read_text(), re.MULTILINE))
     assert [name for name in cascade.Scenario.model_fields if f"`{name}`" not in first_cells] == []
+
+
+def test_the_api_reference_is_current():
+    generator = runpy.run_path(ROOT / "docs/api_reference.py")
+    assert generator["PAGE"].read_text() == generator["render"](), "Run `make docs`, and commit docs/api.md."
