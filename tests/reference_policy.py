@@ -244,11 +244,11 @@ class CascadePlus(Cascade):
     def lets_in(self, job):
         if job.tier != 2:
             return True
-        has_slots = sum(other.admitted for other in job.machine.jobs) / self.scenario.max_batch_size < 0.6
-        has_hbm = self.hbm_share(job.machine, job.prefill_tokens) < 0.6
-        self.seen["kept out of the last slots"] += has_hbm and not has_slots
-        self.seen["kept out of the last HBM"] += has_slots and not has_hbm
-        return has_slots and has_hbm
+        slots = sum(other.admitted for other in job.machine.jobs) / self.scenario.max_batch_size
+        hbm = self.hbm_share(job.machine, job.prefill_tokens)
+        self.seen["kept out of the last slots"] += hbm < 0.6 <= slots < 1
+        self.seen["kept out of the last HBM"] += slots < 0.6 <= hbm < 1
+        return slots < 0.6 and hbm < 0.6
 
     def chunk_size(self, job, now):
         slacks_s = tpot_slack_s(job.machine, now), job.tpot_target_s
