@@ -24,7 +24,7 @@ def compiled_methods(kind: type[Value]) -> type[Value]:
             return method if owner.instance_class is kind else None
 
         implementation.__signature__ = inspect.signature(method)  # type: ignore[attr-defined]
-        overload_method(types.BaseNamedTuple, name, jit_options=OPTIONS)(implementation)
+        overload_method(types.BaseNamedTuple, name, jit_options={**OPTIONS, "no_cfunc_wrapper": True})(implementation)
 
     for name, method in public_methods(kind).items():
         register(name, method)
