@@ -1,4 +1,4 @@
-"""Engine time a request with ten times the requests, and with ten times the instances at the same load each."""
+"""Engine time a request with ten times the requests, and with more instances at the same load each."""
 
 from collections.abc import Sequence
 from statistics import median
@@ -33,6 +33,9 @@ def main() -> None:
             report("  ten times the requests", longer_us / base_us, "×", at_most=1.5)
             report("  ten times the instances, the trace ten times as fast", faster_us / base_us, "×", at_most=1.5)
             report("  ten times the instances, ten traces side by side", denser_us / base_us, "×", at_most=1.5)
+            few, many = (base.replace(instances=count, load=count / instances) for count in (10, 1000))
+            few_us, many_us = microseconds_a_request([few, many])
+            report("  1,000 instances against 10, the trace sped up to suit", many_us / few_us, "×", at_most=2)
 
 
 if __name__ == "__main__":

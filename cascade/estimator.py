@@ -54,6 +54,7 @@ def _by_tokens_s(state: PolicyState, tokens: int) -> float:
 
 @compiled
 def attention_pairs(context_tokens: int, new_tokens: int) -> float:
+    """How many pairs of tokens attention visits, for new tokens that follow a context."""
     return new_tokens * (context_tokens + new_tokens / 2)
 
 

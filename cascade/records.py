@@ -18,7 +18,7 @@ TIER_1 = 1
 TIER_2 = 2
 UNPLACED = 3  # just arrived
 
-# The legs of a restore, in the order in which they extend a prefix.
+# The sources of a restore, in the order in which they extend a prefix.
 LOCAL_DRAM, REMOTE_DRAM, FROM_NVME = range(3)
 LEGS = 3
 
@@ -26,74 +26,80 @@ POLICY_MEMORY = 65_536
 
 
 class Request(Record):
-    arrival_s: float
-    deadline_s: float  # arrival plus the class's TTFT target
-    tpot_target_s: float
+    """A request as a hook sees it. Times are seconds on the simulation's clock."""
+
+    arrival_s: float  # when it was sent
+    deadline_s: float  # arrival plus its TTFT target
+    tpot_target_s: float  # its TPOT target
     budget_s: float  # Eq. 4 on arrival, counting every hit as reused
     estimate_s: float  # Eq. 3 at the last restore decision or promotion
-    admitted_s: float  # the last time that it was
+    admitted_s: float  # when it was last admitted
     memory: float  # the policy's own; zero at the start
-    index: Int32  # in arrival order
-    class_index: Int32
-    tenant_index: Int32  # its class's, in a trace without tenants
-    input_tokens: Int32
-    prefill_tokens: Int32  # the input, and after a decode's preemption also what it had generated
+    index: Int32  # rises in order of arrival
+    class_index: Int32  # its class, numbered from zero
+    tenant_index: Int32  # its tenant; or its class, in a trace without tenants
+    input_tokens: Int32  # the length of its prompt
+    prefill_tokens: Int32  # the prompt, and after a decode's preemption also what it had generated
     computed_tokens: Int32  # of those; until it is admitted, how many it expects to reuse
     chunk_tokens: Int32  # its part of the current step
     generated_tokens: Int32  # up to date while it prefills, and at its end
-    preemptions: Int32
-    tier: Int32
-    is_admitted: bool
-    has_ended: bool
+    preemptions: Int32  # how often it has been preempted
+    tier: Int32  # 1 or 2; 3 on arrival, and 0 for a preempted decode
+    is_admitted: bool  # it holds a batch slot and HBM
+    has_ended: bool  # for the after_step hook
 
 
 class Instance(Record):
-    now_s: float
-    index: int
-    steps: int
-    decodes: int
-    decode_context_tokens: int  # summed
-    prefills: int  # admitted and unfinished
+    """One copy of the model, with the requests that were routed to it."""
+
+    now_s: float  # the present time
+    index: int  # numbered from zero
+    steps: int  # how many it has run
+    decodes: int  # requests that are generating
+    decode_context_tokens: int  # the sum of their contexts
+    prefills: int  # requests that are admitted, and still to be prefilled
     pending_tokens: int  # to be prefilled, for all its requests
     tier2_pending_tokens: int  # the part of those in Tier-2
-    tier2_requests: int  # that are yet to be prefilled
-    unfinished_requests: int
-    routed_requests: int
-    hbm_hit_tokens: int  # of the request being routed
+    tier2_requests: int  # in Tier-2, and still to be prefilled
+    unfinished_requests: int  # waiting or running
+    routed_requests: int  # since the start
+    hbm_hit_tokens: int  # the prefix in its HBM of the request being routed
     free_hbm_tokens: int  # that no admitted request holds; for the route and admit hooks
     tpot_slack_s: float  # the longest step that leaves every decode within its TPOT target; for the chunk_size hook
 
 
 class Attention(Record):
-    base_s: float
-    prefill_token_s: float
-    prefill_pair_s: float
-    decode_sequence_s: float
-    decode_context_s: float
+    """The time that attention adds to a step, as linear terms."""
+
+    base_s: float  # for any step
+    prefill_token_s: float  # for each prefill token
+    prefill_pair_s: float  # for each pair of a prefill token and a token that it attends to
+    decode_sequence_s: float  # for each decode
+    decode_context_s: float  # for each token of the decodes' contexts
 
 
 class PolicyState(Record):
-    """One for the whole cluster."""
+    """The settings, the step times and the policy's memory. There is one for the whole cluster."""
 
-    guardband: float
-    tier2_share: float
-    chunk_size: int
-    max_batch_size: int
-    block_size: int
-    hbm_tokens: int
+    guardband: float  # γ of Eq. 3
+    tier2_share: float  # of prefill tokens, kept for Tier-2
+    chunk_size: int  # the scenario's token budget for a step
+    max_batch_size: int  # the most requests that run on an instance
+    block_size: int  # tokens in a KV block
+    hbm_tokens: int  # an instance's KV capacity
     running_hook: int  # the engine's own: which of a user's hooks to blame for an exception
-    decode_only: Attention
-    mixed: Attention
-    by_tokens_s: Annotated[Floats, (np.float64, (TABLE_TOKENS + 1,))]
+    decode_only: Attention  # in a step without prefills
+    mixed: Attention  # in a step with prefills
+    by_tokens_s: Annotated[Floats, (np.float64, (TABLE_TOKENS + 1,))]  # a step's time but for attention, by its tokens
     memory: Annotated[Floats, (np.float64, (POLICY_MEMORY,))]  # the policy's own; zeros at the start
 
 
 class Offer(Record):
-    """A request's cached prefix: the part in HBM, then what each leg would add, and at what cost."""
+    """A request's cached prefix: the part in HBM, then what local DRAM, remote DRAM and NVMe each add, at what cost."""
 
-    hbm_tokens: int
-    hit_tokens: int
-    end_tokens: Annotated[NDArray[np.int64], (np.int64, (LEGS,))]
-    overhead_s: Annotated[Floats, (np.float64, (LEGS,))]  # waits and δ of the links that the leg adds
-    seconds_per_token: Annotated[Floats, (np.float64, (LEGS,))]  # over all its links
-    nvme_node: int
+    hbm_tokens: int  # already in this instance's HBM
+    hit_tokens: int  # the whole prefix, in all tiers
+    end_tokens: Annotated[NDArray[np.int64], (np.int64, (LEGS,))]  # by source: where its part ends
+    overhead_s: Annotated[Floats, (np.float64, (LEGS,))]  # by source: the waits and δ of the links that it adds
+    seconds_per_token: Annotated[Floats, (np.float64, (LEGS,))]  # by source: over all its links
+    nvme_node: int  # the node whose NVMe has the last part

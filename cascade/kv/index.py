@@ -7,6 +7,8 @@ from cascade.kv.state import DRAM, HBM, NVME, REMOTE, Cache, Claim, KvManager
 from cascade.records import FROM_NVME, LOCAL_DRAM, NOBODY, REMOTE_DRAM, Instance, Offer
 from cascade.traces.prefix_tree import NO_RUN
 
+_PREFETCHED_HOLDERS = 24  # beyond those, the processor sees the pattern
+
 
 @compiled
 def assign(kv: KvManager, claim: Claim, instance: int) -> None:
@@ -20,7 +22,7 @@ def prefetch_arrivals(kv: KvManager, request: int) -> None:
         prefetch(kv.runs[kv.claims[request + 2].shared_run])
         run = kv.runs[kv.claims[request + 1].shared_run]
         prefetch(kv.runs[run.parent])
-        for holder in range(0, run.holders, 3):
+        for holder in range(0, min(run.holders, _PREFETCHED_HOLDERS), 3):
             prefetch(kv.copies[copy_index(run, holder, HBM)])
 
 
@@ -103,13 +105,13 @@ def lookup_beyond_hbm(kv: KvManager, claim: Claim, tokens: int, hbm_tokens: int,
     offer.end_tokens[REMOTE_DRAM] = in_any_dram * block_size
     offer.end_tokens[FROM_NVME] = offer.hit_tokens = anywhere * block_size
     offer.nvme_node = claim.node if node == NOBODY else node
-    _price_legs(kv, claim, offer, now_s)
+    _price_sources(kv, claim, offer, now_s)
     return offer
 
 
 @compiled
-def _price_legs(kv: KvManager, claim: Claim, offer: Offer, now_s: float) -> None:
-    """A token pays for every link on its path; a link's delay is paid once, by the first leg to use it."""
+def _price_sources(kv: KvManager, claim: Claim, offer: Offer, now_s: float) -> None:
+    """A token pays for every link on its path; a link's delay is paid once, by the first source to use it."""
     dram, remote = kv.links[DRAM, claim.instance], kv.links[REMOTE, claim.node]
     nvme = kv.links[NVME, offer.nvme_node]
     dram_delay_s, remote_delay_s = delay_s(dram, now_s), delay_s(remote, now_s)

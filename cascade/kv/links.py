@@ -37,27 +37,27 @@ def restorable(budget_s: float, overhead_s: float, seconds_per_unit: float) -> f
 
 @compiled
 def restore_s(offer: Offer, tokens: int) -> float:
-    """Eq. 6 over every leg needed to have this long a prefix in HBM."""
+    """Eq. 6 over every source needed to have this long a prefix in HBM."""
     seconds, reached = 0.0, offer.hbm_tokens
-    for leg in range(LEGS):
-        end = min(tokens, offer.end_tokens[leg])
+    for source in range(LEGS):
+        end = min(tokens, offer.end_tokens[source])
         if end > reached:
-            seconds += transfer_s(end - reached, offer.overhead_s[leg], offer.seconds_per_token[leg])
+            seconds += transfer_s(end - reached, offer.overhead_s[source], offer.seconds_per_token[source])
             reached = end
     return seconds
 
 
 @compiled
 def restorable_tokens(offer: Offer, budget_s: float, block_size: int) -> int:
-    """Eq. 7 leg by leg: the longest block-aligned prefix that can be in HBM within the budget."""
+    """Eq. 7 source by source: the longest block-aligned prefix that can be in HBM within the budget."""
     reached = offer.hbm_tokens
-    for leg in range(LEGS):
-        tokens = offer.end_tokens[leg] - reached
+    for source in range(LEGS):
+        tokens = offer.end_tokens[source] - reached
         if tokens > 0:
-            affordable = restorable(budget_s, offer.overhead_s[leg], offer.seconds_per_token[leg])
+            affordable = restorable(budget_s, offer.overhead_s[source], offer.seconds_per_token[source])
             if affordable < tokens:
                 return reached + int(affordable) // block_size * block_size
-            budget_s -= transfer_s(tokens, offer.overhead_s[leg], offer.seconds_per_token[leg])
+            budget_s -= transfer_s(tokens, offer.overhead_s[source], offer.seconds_per_token[source])
             reached += tokens
     return reached
 

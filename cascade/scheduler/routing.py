@@ -11,13 +11,13 @@ from cascade.kv.cache import copy_index
 from cascade.kv.hbm import free_tokens
 from cascade.kv.index import find_hbm_hits, hbm_hit_tokens
 from cascade.kv.state import HBM, KvManager
-from cascade.records import Instance, Request
+from cascade.records import NOBODY, Instance, Request
 from cascade.scheduler.hooks import RankHook
 from cascade.scheduler.queues import Scheduler
 from cascade.scheduler.routers import ROUTERS, prefix_aware
 from cascade.traces.prefix_tree import NO_RUN
 
-FEWEST_FOR_TOURNAMENT = 24  # instances; below that, scoring them all is quicker
+FEWEST_FOR_TOURNAMENT = 64  # instances; below that, scoring them all is quicker
 
 
 class Load(Record):
@@ -66,10 +66,9 @@ def route(router: Router, scheduler: Scheduler, kv: KvManager, request: Request,
     claim, instances = kv.claims[request.index], scheduler.instances
     if router.has_tournament:
         _update_tournament(router, scheduler)
-        best = _best_with_hits(router, kv, request) if router.counts_hits else router.loads[1].instance
+        best, hit_tokens = _best_with_hits(router, kv, request)
         instance = instances[best]
-        instance.now_s, instance.free_hbm_tokens = now_s, free_tokens(kv, best)
-        instance.hbm_hit_tokens = hbm_hit_tokens(kv, claim, request.input_tokens, best)
+        instance.now_s, instance.free_hbm_tokens, instance.hbm_hit_tokens = now_s, free_tokens(kv, best), hit_tokens
         return best
 
     find_hbm_hits(kv, claim, request.input_tokens, instances)
@@ -102,25 +101,28 @@ def _update_tournament(router: Router, scheduler: Scheduler) -> None:
 
 
 @compiled
-def _best_with_hits(router: Router, kv: KvManager, request: Request) -> int:
-    """Only an instance that holds more of the prompt can beat the least loaded one. Try those, longest prefix first."""
+def _best_with_hits(router: Router, kv: KvManager, request: Request) -> tuple[int, int]:
+    """The best instance and its hit. Only one that holds more of the prompt can beat the least loaded one."""
     claim, least_loaded, block_size = kv.claims[request.index], router.loads[1], kv.settings.block_size
-    its_hit_tokens = hbm_hit_tokens(kv, claim, request.input_tokens, least_loaded.instance)
-    best, most_blocks = _score(least_loaded, its_hit_tokens), (request.input_tokens - 1) // block_size
-    run_index = claim.shared_run
+    best_hit_tokens = hbm_hit_tokens(kv, claim, request.input_tokens, least_loaded.instance)
+    best, most_blocks = _score(least_loaded, best_hit_tokens), (request.input_tokens - 1) // block_size
+    run_index = claim.shared_run if router.counts_hits else NO_RUN
     while run_index != NO_RUN:
         run = kv.runs[run_index]
         if _score(least_loaded, min(run.end, most_blocks) * block_size) >= best:
             break
+        fills_in_order = run.holders < kv.settings.instances
         for holder in range(run.holders):
             copy = kv.copies[copy_index(run, holder, HBM)]
-            if copy.blocks:
-                hit_tokens = min(run.start + copy.blocks, most_blocks) * block_size
-                score = _score(router.loads[len(router.loads) // 2 + copy.owner], hit_tokens)
-                if score < best:
-                    best = score
+            if fills_in_order and copy.owner == NOBODY:
+                break
+            load = router.loads[len(router.loads) // 2 + copy.owner]
+            hit_tokens = min(run.start + copy.blocks, most_blocks) * block_size
+            # One branch that is seldom taken, in place of two that would be mispredicted.
+            if (copy.blocks > 0) & (load.group - hit_tokens <= best[0]) and _score(load, hit_tokens) < best:
+                best, best_hit_tokens = _score(load, hit_tokens), hit_tokens
         run_index = run.parent
-    return best[2]
+    return best[2], best_hit_tokens
 
 
 @compiled

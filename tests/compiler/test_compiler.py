@@ -67,7 +67,7 @@ cascade.simulate(scenario.replace(policy="careless"))
 
 def test_without_the_jit_every_policy_gives_the_same_run_and_a_hook_is_plain_python(tmp_path):
     scenarios = [random_case(seed, policy, tmp_path)[1] for seed, policy in enumerate(BUILT_IN_POLICIES)]
-    scenarios.append(cascade.Scenario(trace="coder", duration_s=1, instances=30, policy="cascade-plus"))
+    scenarios.append(cascade.Scenario(trace="coder", duration_s=0.5, instances=64, policy="cascade-plus"))
     scenarios.append(scenarios[-1].replace(policy="cascade"))
     files = [tmp_path / f"{number}.yaml" for number in range(len(scenarios))]
     for scenario, file in zip(scenarios, files, strict=True):

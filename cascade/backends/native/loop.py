@@ -64,22 +64,32 @@ def _step_end_s(cluster: Cluster, number: int) -> float:
 
 
 @compiled
-def _coast(cluster: Cluster, alarms: Table[Alarm], until_s: float, events: int) -> int:
+def _coast(cluster: Cluster, alarms: Table[Alarm], timer_s: float, events: int) -> int:
     """Most steps only decode, end nothing and leave nothing to plan: take a short path. Returns the events left."""
-    while events > 0 and alarms[1].at_s < until_s:
-        number = alarms[1].instance
-        instance, worker, hbm = cluster.instances[number], cluster.workers[number], cluster.kv.caches[HBM, number]
-        only_decodes = worker.is_stepping and not instance.pending_tokens
-        if not only_decodes or instance.steps + 1 >= worker.next_ending_step or free_blocks(hbm) < instance.decodes:
-            break
-        instance.now_s = alarms[1].at_s
-        advance_decodes(instance, worker, cluster.timing.block_size)
-        worker.boundary_s = instance.now_s
-        grow_decodes(cluster, instance)
-        compute_s = step_s(cluster.timing, instance.decodes, instance.decode_context_tokens, 0, 0.0)
-        _set_alarm(alarms, number, instance.now_s + compute_s)
-        events -= 1
+    # Only an arrival can notice such steps, so an instance runs on alone if no arrival can come before the next timer.
+    alone_until_s = -math.inf if cluster.clock.is_closed_loop else timer_s
+    while events > 0 and alarms[1].at_s < timer_s and _only_decodes(cluster, alarms[1].instance):
+        number, due_s = alarms[1].instance, alarms[1].at_s
+        instance, worker = cluster.instances[number], cluster.workers[number]
+        while True:
+            instance.now_s = due_s
+            advance_decodes(instance, worker, cluster.timing.block_size)
+            worker.boundary_s = due_s
+            grow_decodes(cluster, instance)
+            due_s += step_s(cluster.timing, instance.decodes, instance.decode_context_tokens, 0, 0.0)
+            events -= 1
+            if not (events and due_s < alone_until_s and _only_decodes(cluster, number)):
+                break
+        _set_alarm(alarms, number, due_s)
     return events
+
+
+@compiled
+def _only_decodes(cluster: Cluster, number: int) -> bool:
+    instance, worker = cluster.instances[number], cluster.workers[number]
+    if not worker.is_stepping or instance.pending_tokens or instance.steps + 1 >= worker.next_ending_step:
+        return False
+    return free_blocks(cluster.kv.caches[HBM, number]) >= instance.decodes
 
 
 @compiled

@@ -53,6 +53,8 @@ class _Lookup(NamedTuple):
 
 
 class CascadeConnector(LMCacheMPConnector):  # type: ignore[misc]
+    """The KV connector to name in vLLM's `--kv-transfer-config`: LMCache, with each restore bounded by the budget."""
+
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any = None) -> None:
         check_seams("lmcache", LMCacheMPConnector, _METHODS)
         check_seams("lmcache", LMCacheMPRequestTracker, _TRACKER)

@@ -42,7 +42,10 @@ class Roll:
 
 
 class CascadeScheduler(AsyncScheduler):  # type: ignore[misc]
-    """vLLM's own `schedule` does the work. It sees only the planned requests as waiting, and asks for each chunk."""
+    """The class to name in vLLM's `--scheduler-cls`. It plans each step with the configured policy.
+
+    vLLM's own `schedule` then does the work. It sees only the planned requests as waiting, and asks for each chunk.
+    """
 
     waiting: Roll | FCFSRequestQueue
     kv_holding_waiting: FCFSRequestQueue
