@@ -36,8 +36,7 @@ _UNUSED_FOR_S = 14 * 86_400
 def compiled(function: Function) -> Function:
     """Compile on first use, and keep the result on disk. The function may not allocate arrays.
 
-    Forbidding that lets Numba drop the reference counting that it would do at every call. A private function can be
-    called only from compiled code.
+    Forbidding that lets Numba drop the reference counting that it would do at every call.
     """
     return _compiled(function, nogil=False)
 
@@ -56,15 +55,13 @@ def compile_for(function: Callable[..., Any], *examples: object) -> None:
 def _compiled(function: Function, *, nogil: bool) -> Function:
     if IS_INTERPRETED:
         return function
-    # Entry points take a good part of the time to compile, so each function gets only those that it can need.
-    is_private = function.__name__.startswith("_")
+    # Only a hook is ever called through a pointer, and that entry point takes time to compile.
     is_hook = function.__code__.co_varnames[:3] == ("request", "instance", "state")
-    entries = {"no_cpython_wrapper": is_private, "no_cfunc_wrapper": is_private or not is_hook}
-    dispatcher = numba.njit(nogil=nogil, **entries, **OPTIONS)(function)
+    dispatcher = numba.njit(nogil=nogil, no_cfunc_wrapper=not is_hook, **OPTIONS)(function)
     _share_one_version(dispatcher)
     # Pickled by name, so that another machine uses its own compiled copy.
     dispatcher.__reduce_ex__ = lambda protocol: function.__qualname__
-    if not is_private and (folder := _cache_folder()):
+    if folder := _cache_folder():
         # Numba reads this setting only while caching is being enabled, so other users of it are unaffected.
         theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
         try:
