@@ -46,6 +46,11 @@ def compiled_without_gil(function: Function) -> Function:
     return _compiled(function, nogil=True)
 
 
+def inlined(function: Function) -> Function:
+    """For a function with one caller. Numba optimises all callees anew in each caller, so depth is slow to compile."""
+    return function if IS_INTERPRETED else cast(Function, numba.njit(inline="always", **OPTIONS)(function))
+
+
 def compile_for(function: Callable[..., Any], *examples: object) -> None:
     """Compile it now, for arguments like these, rather than at its first call."""
     if not IS_INTERPRETED:
@@ -61,7 +66,8 @@ def _compiled(function: Function, *, nogil: bool) -> Function:
     _share_one_version(dispatcher)
     # Pickled by name, so that another machine uses its own compiled copy.
     dispatcher.__reduce_ex__ = lambda protocol: function.__qualname__
-    if folder := _cache_folder():
+    # A private function is kept on disk as a part of those that call it.
+    if not function.__name__.startswith("_") and (folder := _cache_folder()):
         # Numba reads this setting only while caching is being enabled, so other users of it are unaffected.
         theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
         try:

@@ -41,7 +41,7 @@ class _Handle:
         kind = numba.typeof(state)
         self._state, self._copy = state, np.zeros(_MOST_BYTES * _leaves(state), np.uint8)
         self.address, self._numba_type_ = self._copy.ctypes.data, _Reference(kind)
-        cast(Any, _copy_to).compile((numba.int64, kind))(self.address, state)
+        cast(Any, copy_to).compile((numba.int64, kind))(self.address, state)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._state, name)
@@ -99,7 +99,7 @@ def _store(typing_context: Any, address: Any, value: Any) -> tuple[Any, Callable
 
 
 @compiled
-def _copy_to(address: int, state: Any) -> None:
+def copy_to(address: int, state: Any) -> None:
     _store(address, state)
 
 

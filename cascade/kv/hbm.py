@@ -1,6 +1,6 @@
 """Paged HBM. An admitted request pins the blocks of its prompt that others share, and owns the rest."""
 
-from cascade.compiler import compiled
+from cascade.compiler import compiled, inlined
 from cascade.kv.cache import copy_of, join_ring, leave_ring, store, trim
 from cascade.kv.index import held_tokens
 from cascade.kv.state import HBM, Cache, Claim, KvManager
@@ -23,7 +23,7 @@ def free_tokens(kv: KvManager, instance: int) -> int:
     return free_blocks(kv.caches[HBM, instance]) * kv.settings.block_size
 
 
-@compiled
+@inlined
 def _own_blocks(kv: KvManager, claim: Claim, tokens: int) -> int:
     return -(-tokens // kv.settings.block_size) - kv.runs[claim.own_run].start
 

@@ -1,6 +1,6 @@
 """The cluster-wide index: where a request's prefix is, and what restoring it would cost."""
 
-from cascade.compiler import Table, compiled, prefetch
+from cascade.compiler import Table, compiled, inlined, prefetch
 from cascade.kv.cache import copy_index, held_blocks
 from cascade.kv.links import delay_s
 from cascade.kv.state import DRAM, HBM, NVME, REMOTE, Cache, Claim, KvManager
@@ -109,7 +109,7 @@ def lookup_beyond_hbm(kv: KvManager, claim: Claim, tokens: int, hbm_tokens: int,
     return offer
 
 
-@compiled
+@inlined
 def _price_sources(kv: KvManager, claim: Claim, offer: Offer, now_s: float) -> None:
     """A token pays for every link on its path; a link's delay is paid once, by the first source to use it."""
     dram, remote = kv.links[DRAM, claim.instance], kv.links[REMOTE, claim.node]

@@ -4,7 +4,7 @@ A queue is just the index of its first request, or NOBODY. Any number of queues 
 needs room of its own. Each function that changes a queue returns its new first request.
 """
 
-from cascade.compiler import Int32, Record, Table, compiled
+from cascade.compiler import Int32, Record, Table, compiled, inlined
 from cascade.records import NOBODY
 
 
@@ -68,7 +68,7 @@ def _meld(ranks: Table[Rank], first: int, second: int) -> int:
     return winner
 
 
-@compiled
+@inlined
 def _meld_siblings(ranks: Table[Rank], request: int) -> int:
     """Meld in pairs going forward, then all together going back, which keeps removal logarithmic."""
     pairs = NOBODY

@@ -6,7 +6,7 @@ The native engine, Vidur and vLLM all call `plan_step`. It makes every decision,
 from collections import namedtuple
 from typing import Protocol
 
-from cascade.compiler import compiled, public_methods
+from cascade.compiler import compiled, inlined, public_methods
 from cascade.records import NOBODY, RESUMING, TIER_2, Instance
 from cascade.scheduler.heap import ahead_of_two, is_ahead
 from cascade.scheduler.queues import LOADING, PREFILLING, WAITING, Scheduler, Victim, recheck_tier
@@ -99,7 +99,7 @@ def _schedule(scheduler: Scheduler, engine: Engine, instance: Instance, index: i
     return request.chunk_tokens
 
 
-@compiled
+@inlined
 def _step_tokens(scheduler: Scheduler, engine: Engine, instance: Instance, first_in_line: int) -> int:
     if scheduler.sizes_chunks:
         instance.tpot_slack_s = engine.tpot_slack_s()
@@ -107,7 +107,7 @@ def _step_tokens(scheduler: Scheduler, engine: Engine, instance: Instance, first
     return max(1, min(tokens, scheduler.most_step_tokens))
 
 
-@compiled
+@inlined
 def _is_held_back(scheduler: Scheduler, engine: Engine, instance: Instance, index: int) -> bool:
     """The admit hook can hold back neither a preempted decode, nor the only work of an idle instance."""
     request = scheduler.requests[index]
@@ -120,7 +120,7 @@ def _is_held_back(scheduler: Scheduler, engine: Engine, instance: Instance, inde
 # Tiers.
 
 
-@compiled
+@inlined
 def _recheck_tiers(scheduler: Scheduler, engine: Engine, instance: Instance) -> None:
     """Of every started prefill, and of those waiting in Tier-2 that could still be promoted."""
     for position in range(instance.prefills):
@@ -146,7 +146,7 @@ def _changes_tier(scheduler: Scheduler, engine: Engine, index: int) -> bool:
     return has_moved
 
 
-@compiled
+@inlined
 def _serve_tier2_share(
     scheduler: Scheduler, engine: Engine, instance: Instance, first_in_line: int, token_budget: int
 ) -> int:
@@ -172,7 +172,7 @@ def _serve_tier2_share(
 # Preemption. As in vLLM, a step that has preempted admits nobody else.
 
 
-@compiled
+@inlined
 def _make_room_for_decodes(scheduler: Scheduler, engine: Engine, instance: Instance) -> None:
     """Prefills make way first, and then the newest decodes."""
     while engine.decodes_outgrow_hbm():
@@ -184,7 +184,7 @@ def _make_room_for_decodes(scheduler: Scheduler, engine: Engine, instance: Insta
     engine.grow_decodes()
 
 
-@compiled
+@inlined
 def _make_room(scheduler: Scheduler, engine: Engine, instance: Instance, entrant: int) -> bool:
     """Preempt the fewest prefills that let the entrant in; or none, if it would not fit anyway."""
     if engine.fits(entrant, 0):
@@ -221,7 +221,7 @@ def _list_victims(scheduler: Scheduler, engine: Engine, instance: Instance, entr
     return count
 
 
-@compiled
+@inlined
 def _standing_of(victim: Victim) -> tuple[bool, float, float, int]:
     """The highest goes first, and so the newest among equals."""
     return victim.is_before_first_token, victim.group, victim.key, victim.request

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cascade.compiler import Record, Table, compiled, new_table
+from cascade.compiler import Record, Table, compiled, inlined, new_table
 from cascade.kv.cache import copy_index
 from cascade.kv.hbm import free_tokens
 from cascade.kv.index import find_hbm_hits, hbm_hit_tokens
@@ -82,7 +82,7 @@ def route(router: Router, scheduler: Scheduler, kv: KvManager, request: Request,
     return best
 
 
-@compiled
+@inlined
 def _update_tournament(router: Router, scheduler: Scheduler) -> None:
     loads = router.loads
     for place in range(1, router.stale[0] + 1):
@@ -100,7 +100,7 @@ def _update_tournament(router: Router, scheduler: Scheduler) -> None:
     router.stale[0] = 0
 
 
-@compiled
+@inlined
 def _best_with_hits(router: Router, kv: KvManager, request: Request) -> tuple[int, int]:
     """The best instance and its hit. Only one that holds more of the prompt can beat the least loaded one."""
     claim, least_loaded, block_size = kv.claims[request.index], router.loads[1], kv.settings.block_size

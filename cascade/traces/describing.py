@@ -57,13 +57,13 @@ def hit_rate_by_cache_size(trace: Trace, sizes_an_octave: int = 1) -> pl.DataFra
         *(tree.parent, tree.tokens_through(tree.parent), tree.end_tokens, np.full(len(tree.parent), _NOBODY)),
         *(tree.prompt_run, trace.input_tokens, np.zeros(len(trace)), np.zeros(len(trace) + 1)),
     )
-    _count_hits(_Stack(*(np.array(column, np.int64) for column in columns)), sizes, hits)
+    count_hits(_Stack(*(np.array(column, np.int64) for column in columns)), sizes, hits)
     enough = int(hits.argmax()) + 1
     return pl.DataFrame({"cache_tokens": sizes[:enough], "hit_rate": hits[:enough] / total_tokens})
 
 
 @compiled
-def _count_hits(stack: _Stack, sizes: Integers, hits: Integers) -> None:
+def count_hits(stack: _Stack, sizes: Integers, hits: Integers) -> None:
     for request in range(len(stack.prompt_run)):
         run = stack.prompt_run[request]
         while run != NO_RUN:

@@ -114,6 +114,18 @@ def test_so_do_they_under_the_policies_from_beyond_the_paper(tmp_path, clock, se
     assert order_of(times_s) != order_of(simulated_times(scenario.replace(policy="cascade"))[0])
 
 
+@pytest.mark.parametrize("policy", ["cascade", "vtc"])
+def test_nothing_changes_when_the_hook_closes_the_gaps_in_its_tables(tmp_path, clock, monkeypatch, policy):
+    monkeypatch.setattr("cascade.live.hook.tickets.FEWEST_ROWS", 3)
+    monkeypatch.setattr("cascade.live.hook.tickets.ROWS_A_REQUEST", 1)
+    config, scenario = overload(tmp_path, 0, FEW_SLOTS, policy)
+    with Core(config, FEW_SLOTS, async_scheduling=False) as core:
+        times_s = first_token_times(core, clock, scenario)
+    assert times_s == pytest.approx(simulated_times(scenario)[0], abs=1e-6)
+    events = cascade.live.load_decisions(tmp_path / "decisions.jsonl")["event"]
+    assert (events == "first_token").sum() == len(times_s)  # of answers that are one token long, too
+
+
 def test_the_hooks_fcfs_is_stock_vllms(tmp_path, clock):
     config, scenario = overload(tmp_path, 0, FEW_SLOTS, "fcfs")
     with (

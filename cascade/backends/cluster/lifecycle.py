@@ -4,7 +4,7 @@ from cascade.backends.cluster.bookkeeping import charge_wait, note
 from cascade.backends.cluster.decodes import stop_decoding
 from cascade.backends.cluster.state import ARRIVES, CLIENT_RETURNS, TRANSFER_ENDS, Cluster
 from cascade.backends.cluster.timers import cancel_timer, pop_timer, set_timer
-from cascade.compiler import compiled
+from cascade.compiler import compiled, inlined
 from cascade.kv.cache import prefetch_path
 from cascade.kv.hbm import mark_computed, release
 from cascade.kv.index import assign, lookup, prefetch_arrivals
@@ -54,7 +54,7 @@ def fire_timer(cluster: Cluster) -> int:
     return NOBODY
 
 
-@compiled
+@inlined
 def _arrive(cluster: Cluster, request: Request) -> None:
     scheduler, kv, clock = cluster.scheduler, cluster.kv, cluster.clock
     ledger, status = cluster.ledgers[request.index], scheduler.statuses[request.index]
@@ -114,7 +114,7 @@ def await_transfer(cluster: Cluster, request: Request, ends_s: float) -> None:
     set_timer(cluster, TRANSFER_ENDS, request.index, ends_s)
 
 
-@compiled
+@inlined
 def _end_transfer(cluster: Cluster, request: Request) -> bool:
     """Returns whether it was the last of its phase."""
     kv, now_s, claim = cluster.kv, cluster.clock.now_s, cluster.kv.claims[request.index]

@@ -13,7 +13,7 @@ from cascade.backends.cluster.lifecycle import (
     restore_and_enqueue,
 )
 from cascade.backends.cluster.state import Cluster
-from cascade.compiler import compiled, compiled_methods, prefetch
+from cascade.compiler import compiled, compiled_methods, inlined, prefetch
 from cascade.kv.cache import prefetch_path, trim
 from cascade.kv.hbm import count_pins, free_blocks, free_tokens, mark_computed, reserve
 from cascade.kv.state import HBM
@@ -88,7 +88,6 @@ class SimulatedEngine(NamedTuple):
             finish_loading(cluster, request, loaded_s)
             worker = cluster.workers[instance.index]
             worker.compute_from_s = max(worker.compute_from_s, loaded_s)
-        _requeue_preempted(cluster)
 
     def free_hbm_tokens(self) -> int:
         return free_tokens(self.cluster.kv, self.instance.index)
@@ -109,6 +108,7 @@ def start_step(cluster: Cluster, number: int, now_s: float) -> bool:
     instance, worker = cluster.instances[number], cluster.workers[number]
     cluster.clock.now_s = instance.now_s = worker.boundary_s = worker.compute_from_s = now_s
     plan_step(cluster.scheduler, SimulatedEngine(cluster, instance), instance, True)
+    _requeue_preempted(cluster)
     note_load(cluster.router, instance)
     worker.is_stepping = cluster.scheduler.queues[number].chunks + instance.decodes > 0
     return worker.is_stepping
@@ -167,7 +167,7 @@ def _requeue_preempted(cluster: Cluster) -> None:
     cluster.clock.preempted = 0
 
 
-@compiled
+@inlined
 def _end_decodes(cluster: Cluster, instance: Instance) -> None:
     position, next_ending_step, next_to_end = 0, _NEVER, NOBODY
     while position < instance.decodes:
@@ -189,7 +189,7 @@ def _end_decodes(cluster: Cluster, instance: Instance) -> None:
         prefetch(cluster.kv.claims[next_to_end])
 
 
-@compiled
+@inlined
 def _apply_chunk(cluster: Cluster, request: Request, instance: Instance) -> None:
     scheduler, kv, ledger, now_s = cluster.scheduler, cluster.kv, cluster.ledgers[request.index], instance.now_s
     claim = kv.claims[request.index]

@@ -11,7 +11,7 @@ from cascade.backends.cluster.lifecycle import fire_timer
 from cascade.backends.cluster.state import Cluster
 from cascade.backends.cluster.steps import end_step, grow_decodes, start_step
 from cascade.backends.cluster.timers import next_timer_s
-from cascade.compiler import Record, Table, compiled, compiled_without_gil, new_table
+from cascade.compiler import Record, Table, compiled, compiled_without_gil, inlined, new_table
 from cascade.estimator import attention_pairs, step_s
 from cascade.kv.hbm import free_blocks
 from cascade.kv.state import HBM
@@ -49,7 +49,7 @@ def advance(cluster: Cluster, alarms: Table[Alarm], events: int) -> None:
             raise RuntimeError("Requests remain but nothing is due. This is a bug in Cascade.")
 
 
-@compiled
+@inlined
 def _step_end_s(cluster: Cluster, number: int) -> float:
     instance, from_s = cluster.instances[number], cluster.workers[number].compute_from_s
     chunks, tokens, pairs = cluster.scheduler.queues[number].chunks, 0, 0.0
@@ -63,7 +63,7 @@ def _step_end_s(cluster: Cluster, number: int) -> float:
     return end_s
 
 
-@compiled
+@inlined
 def _coast(cluster: Cluster, alarms: Table[Alarm], timer_s: float, events: int) -> int:
     """Most steps only decode, end nothing and leave nothing to plan: take a short path. Returns the events left."""
     # Only an arrival can notice such steps, so an instance runs on alone if no arrival can come before the next timer.

@@ -14,6 +14,7 @@ from cascade.scheduler.budget import budget_s, remaining_budget_s
 from cascade.scheduler.hooks import Hooks
 
 FEWEST_ROWS = 4096
+ROWS_A_REQUEST = 4  # in new tables, so that making them is rare
 
 Value = TypeVar("Value")
 Columns = dict[str, Any]
@@ -160,7 +161,7 @@ class Roster:
     def _close_gaps(self) -> None:
         """Move the unfinished requests to the first rows of new tables. A ticket that has ended keeps its old row."""
         old, started, kept = self.scheduler, self.started(), list(self._tickets.values())
-        self._lay_out(max(FEWEST_ROWS, 4 * len(kept)))
+        self._lay_out(FEWEST_ROWS + ROWS_A_REQUEST * len(kept))
         new = self.scheduler
         new.instances[0] = old.instances[0]
         new.queues[0].credit_tokens, new.queues[0].rounds = old.queues[0].credit_tokens, old.queues[0].rounds
