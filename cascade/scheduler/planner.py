@@ -40,9 +40,9 @@ EnginePointers = namedtuple("EnginePointers", public_methods(Engine))  # type: i
 
 
 @compiled
-def plan_step(scheduler: Scheduler, engine: Engine, instance: Instance, may_admit: bool) -> None:
-    """Leaves the step's prefills in `scheduler.chunks`, each with its `chunk_tokens`."""
-    queues = scheduler.queues[instance.index]
+def plan_step(scheduler: Scheduler, engine: Engine, number: int, may_admit: bool) -> None:
+    """For the instance of this number. Leaves the step's prefills in `scheduler.chunks`, each with `chunk_tokens`."""
+    instance, queues = scheduler.instances[number], scheduler.queues[number]
     queues.rounds += 1
     queues.may_admit = may_admit
     _make_room_for_decodes(scheduler, engine, instance)

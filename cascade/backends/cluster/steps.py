@@ -107,7 +107,7 @@ def start_step(cluster: Cluster, number: int, now_s: float) -> bool:
     """Plan the next step of the instance with this number. Returns whether it has anything to run."""
     instance, worker = cluster.instances[number], cluster.workers[number]
     cluster.clock.now_s = instance.now_s = worker.boundary_s = worker.compute_from_s = now_s
-    plan_step(cluster.scheduler, SimulatedEngine(cluster, instance), instance, True)
+    plan_step(cluster.scheduler, SimulatedEngine(cluster, instance), number, True)
     _requeue_preempted(cluster)
     note_load(cluster.router, instance)
     worker.is_stepping = cluster.scheduler.queues[number].chunks + instance.decodes > 0

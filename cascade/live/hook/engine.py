@@ -35,7 +35,7 @@ class VllmEngine:
         self._vllm, self._manager = vllm, vllm.kv_cache_manager
         self._roster, self._intake, self._observer = roster, intake, observer
         self._callbacks = CalledBack[Engine](self, EnginePointers)
-        compile_for(plan_step, roster.scheduler, self._callbacks.methods, roster.instance, True)
+        compile_for(plan_step, roster.scheduler, self._callbacks.methods, 0, True)
         next_token_due_s(0.0, 0, 0.0)
 
     def observe_load(self) -> list[int]:
@@ -63,7 +63,7 @@ class VllmEngine:
         self._reused_tokens: int | None = 0  # of the entrant that last fitted; None once one has left the queue
         self._has_preempted, self._leaves_decodes_to_vllm = False, self._awaits_freed_blocks
 
-        plan_step(self._roster.scheduler, self._callbacks.methods, self._roster.instance, may_admit)
+        plan_step(self._roster.scheduler, self._callbacks.methods, 0, may_admit)
         self._callbacks.raise_any_failure()
         return Plan(dict(self._roster.take_chunks()), self._entrants)
 

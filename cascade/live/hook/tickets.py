@@ -140,20 +140,20 @@ class Roster:
     def restore_limit(self, ticket: Ticket, offer: Offer, chunk_tokens: int) -> int:
         """LMCache restores whole chunks, so to the restore hook a chunk is the block."""
         block_size, self._state.block_size = self._state.block_size, chunk_tokens
-        limit = self._hooks.restore(self.scheduler.requests[ticket.index], self.instance, self._state, offer)
+        limit = self._hooks.restore(self.scheduler.requests[ticket.index], self._instance_record, self._state, offer)
         self._state.block_size = block_size
         return limit
 
     def tell_policy_of_end(self, ticket: Ticket) -> None:
         ticket.generated_tokens = ticket.request.num_output_tokens
-        self._hooks.after_step(self.scheduler.requests[ticket.index], self.instance, self._state)
+        self._hooks.after_step(self.scheduler.requests[ticket.index], self._instance_record, self._state)
 
     def _lay_out(self, rows: int) -> None:
         requests = new_table(Request, rows, index=np.arange(rows), tier=UNPLACED)
         # A load computes nothing, but vLLM starts one only while the step has a token to spare.
         limits = {"most_step_tokens": self._most_step_tokens, "load_start_tokens": 1}
         tables = queues.new_scheduler(self._hooks, self._state, requests, 1, **limits)
-        self.scheduler, self.instance, self._next_row = by_reference(tables), tables.instances[0], 0
+        self.scheduler, self._instance_record, self._next_row = by_reference(tables), tables.instances[0], 0
         self._columns = _columns_of(tables.requests) | _columns_of(tables.statuses)
         self._instance, self._chunk_count = _columns_of(tables.instances), _columns_of(tables.queues)["chunks"]
         self._prefills, self._chunks = tables.prefills[0], tables.chunks[0]
