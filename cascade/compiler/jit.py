@@ -29,6 +29,7 @@ _SOURCES = (
     *("backends/cluster/*.py", "backends/native/loop.py"),
     *("profiles/step_times.py", "traces/prefix_tree.py", "traces/describing.py"),
 )
+_DIGEST_LENGTH = 16
 _MOST_ENGINES = 3  # so that a few environments or branches can take turns
 _UNUSED_FOR_S = 14 * 86_400
 
@@ -83,7 +84,7 @@ def sources_digest(package: Path = locations.PACKAGE) -> str:
     for pattern in _SOURCES:
         for source in sorted(package.glob(pattern)):
             digest.update(source.read_bytes())
-    return digest.hexdigest()[:16]
+    return digest.hexdigest()[:_DIGEST_LENGTH]
 
 
 def _share_one_version(dispatcher: Any) -> None:
@@ -118,7 +119,7 @@ def _cache_folder() -> Path | None:
 def _prune(engines: Path) -> None:
     """Every upgrade, and every edit of the engine, leaves a compiled copy behind."""
     with contextlib.suppress(OSError):  # another process may be pruning too
-        used_s = {folder: folder.stat().st_mtime for folder in engines.iterdir()}
+        used_s = {folder: folder.stat().st_mtime for folder in engines.glob("[0-9a-f]" * _DIGEST_LENGTH)}
         for place, folder in enumerate(sorted(used_s, key=used_s.__getitem__, reverse=True)):
             if place >= _MOST_ENGINES or used_s[folder] < time.time() - _UNUSED_FOR_S:
                 shutil.rmtree(folder, ignore_errors=True)

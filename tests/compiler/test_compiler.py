@@ -31,15 +31,17 @@ def test_an_edit_to_any_module_with_compiled_code_changes_the_cache_key(tmp_path
 def test_only_the_engines_that_were_used_lately_are_kept(tmp_path):
     def left_of(days_ago):
         for days in days_ago:
-            (folder := tmp_path / "engine" / f"used {days} days ago").mkdir(parents=True, exist_ok=True)
+            (folder := tmp_path / "engine" / f"{days:016}").mkdir(parents=True, exist_ok=True)
             (folder / "advance.nbc").touch()
             os.utime(folder, (time.time() - days * 86_400,) * 2)
         environment = {**os.environ, "CASCADE_CACHE_DIR": str(tmp_path)}
         subprocess.run([sys.executable, "-c", "import cascade.estimator"], env=environment, check=True)
         return {folder.name for folder in (tmp_path / "engine").iterdir()}
 
-    assert left_of([1, 30]) == {sources_digest(), "used 1 days ago"}
-    assert left_of([1, 2, 3]) == {sources_digest(), "used 1 days ago", "used 2 days ago"}
+    (other := tmp_path / "engine" / "not ours").mkdir(parents=True)
+    os.utime(other, (0, 0))
+    assert left_of([1, 30]) == {sources_digest(), f"{1:016}", "not ours"}
+    assert left_of([1, 2, 3]) == {sources_digest(), f"{1:016}", f"{2:016}", "not ours"}
 
 
 INTERPRETED = """

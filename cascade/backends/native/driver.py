@@ -23,6 +23,7 @@ from cascade.scheduler.hooks import blamed
 
 # Compiled code ignores Ctrl-C, so it comes back to Python about this often.
 _SLICE_S = 0.05
+_COMPILING = threading.Lock()
 
 
 def run(experiment: Experiment, report: Progress, watcher: Watcher | None = None) -> Outcomes:
@@ -31,8 +32,9 @@ def run(experiment: Experiment, report: Progress, watcher: Watcher | None = None
     cluster = watcher.prepare(new_cluster(experiment)) if watcher else new_cluster(experiment)
     alarms = new_alarms(experiment.scenario.instances)
     cpu_s = time.thread_time() - began_cpu_s
-    with event.install_listener("numba:compile", _CompileNotice()):
-        handle = by_reference(cluster)
+    with _COMPILING, event.install_listener("numba:compile", _CompileNotice()):
+        with _ctrl_c_deferred():
+            handle = by_reference(cluster)
         advance(handle, alarms, 0)
         send_requests(handle, experiment.scenario.concurrency or 1)
 
