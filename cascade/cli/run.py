@@ -1,5 +1,6 @@
 """The commands that simulate: `cascade run`, `cascade capacity` and `cascade validate`."""
 
+import importlib
 import json
 import sys
 from collections.abc import Iterator
@@ -39,6 +40,7 @@ def run(
     scenario = scenario_from(file, flags)
     if out is not None:
         storage.check_writable(out)
+    _spare_numba_its_search_for_blas()
     comparison = cascade.compare(scenario, policies_from(scenario, flags))
     report(list(comparison.values()), comparison, as_json, out)
 
@@ -120,3 +122,13 @@ def _then_saving(saved: "Result | Comparison | Validation", out: Path | None) ->
 
 def _as_json(rows: list[dict[str, Any]]) -> str:
     return json.dumps(rows, indent=2, allow_nan=False)
+
+
+def _spare_numba_its_search_for_blas() -> None:
+    """Where SciPy is installed, that import is a fifth of a short run. Numba uses the answer only for convolutions."""
+    if "scipy.linalg" not in sys.modules:
+        sys.modules["scipy.linalg"] = None  # type: ignore[assignment]  # so that importing it fails
+        try:
+            importlib.import_module("numba.np.arraymath")
+        finally:
+            del sys.modules["scipy.linalg"]

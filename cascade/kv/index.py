@@ -3,11 +3,11 @@
 from cascade.compiler import Table, compiled, inlined, prefetch
 from cascade.kv.cache import copy_index, held_blocks
 from cascade.kv.links import delay_s
-from cascade.kv.state import DRAM, HBM, NVME, REMOTE, Cache, Claim, KvManager
+from cascade.kv.state import DRAM, HBM, NVME, REMOTE, TIERS, Cache, Claim, KvManager
 from cascade.records import FROM_NVME, LOCAL_DRAM, NOBODY, REMOTE_DRAM, Instance, Offer
 from cascade.traces.prefix_tree import NO_RUN
 
-_PREFETCHED_HOLDERS = 24  # beyond those, the processor sees the pattern
+_PREFETCHED_COPIES = 24  # beyond those, the processor sees the pattern
 
 
 @compiled
@@ -20,10 +20,13 @@ def prefetch_arrivals(kv: KvManager, request: int) -> None:
     """Ask early for what routing will read: the next request's copies, and the runs of the one after."""
     if request + 2 < len(kv.claims):
         prefetch(kv.runs[kv.claims[request + 2].shared_run])
-        run = kv.runs[kv.claims[request + 1].shared_run]
+        prefetch(kv.runs[kv.claims[request + 2].own_run])
+        own_run, run = kv.runs[kv.claims[request + 1].own_run], kv.runs[kv.claims[request + 1].shared_run]
         prefetch(kv.runs[run.parent])
-        for holder in range(0, min(run.holders, _PREFETCHED_HOLDERS), 3):
-            prefetch(kv.copies[copy_index(run, holder, HBM)])
+        for tier in (HBM, NVME):
+            prefetch(kv.copies[copy_index(own_run, 0, tier)])
+        for copy in range(0, min(TIERS * run.holders, _PREFETCHED_COPIES), 2):
+            prefetch(kv.copies[run.first_copy + copy])
 
 
 @compiled

@@ -75,7 +75,7 @@ class Settings(Record):
     block_size: int
     instances: int
     instances_per_node: int
-    stages_in_dram: bool  # else every hop waits for admission
+    stages_in_dram: bool  # else every transfer waits for admission
 
 
 class KvManager(NamedTuple):

@@ -197,6 +197,7 @@ def test_a_run_imports_no_library_that_it_does_not_need(flags, also_unused):
     others = {"aiohttp", "distributed", "pandas", "pooch", "prometheus_client", "requests", "vidur"}
     assert (done.returncode, "numba" in imported) == (0, True)
     assert imported & {*drawing, *others, *also_unused} == set()
+    assert "scipy.linalg._basic" not in done.stderr
 
 
 def test_importing_the_command_leaves_garbage_collection_alone():

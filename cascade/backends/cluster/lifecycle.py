@@ -4,7 +4,7 @@ from cascade.backends.cluster.bookkeeping import charge_wait, note
 from cascade.backends.cluster.decodes import stop_decoding
 from cascade.backends.cluster.state import ARRIVES, CLIENT_RETURNS, TRANSFER_ENDS, Cluster
 from cascade.backends.cluster.timers import cancel_timer, pop_timer, set_timer
-from cascade.compiler import compiled, inlined
+from cascade.compiler import compiled, inlined, prefetch
 from cascade.kv.cache import prefetch_path
 from cascade.kv.hbm import mark_computed, release
 from cascade.kv.index import assign, lookup, prefetch_arrivals
@@ -58,7 +58,7 @@ def fire_timer(cluster: Cluster) -> int:
 def _arrive(cluster: Cluster, request: Request) -> None:
     scheduler, kv, clock = cluster.scheduler, cluster.kv, cluster.clock
     ledger, status = cluster.ledgers[request.index], scheduler.statuses[request.index]
-    prefetch_arrivals(kv, request.index)
+    _prefetch_next_arrivals(cluster, request.index)
     if not clock.is_closed_loop:
         send_requests(cluster, 1)
     ledger.charged_until_s = clock.now_s
@@ -80,6 +80,19 @@ def _arrive(cluster: Cluster, request: Request) -> None:
     ledger.arrival_decodes, ledger.arrival_context_tokens = instance.decodes, instance.decode_context_tokens
     ledger.planned_reuse_tokens = request.computed_tokens
     note_load(cluster.router, instance)
+
+
+@inlined
+def _prefetch_next_arrivals(cluster: Cluster, index: int) -> None:
+    prefetch_arrivals(cluster.kv, index)
+    later = min(index + 3, len(cluster.requests) - 1)
+    prefetch(cluster.requests[later])
+    prefetch(cluster.ledgers[later])
+    prefetch(cluster.scheduler.statuses[later])
+    prefetch(cluster.scheduler.ranks[later])
+    prefetch(cluster.kv.claims[later])
+    for kind in (TRANSFER_ENDS, ARRIVES):
+        prefetch(cluster.timers[kind * len(cluster.requests) + later])
 
 
 @compiled
