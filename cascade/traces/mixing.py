@@ -11,16 +11,26 @@ import numpy as np
 from cascade import catalog
 from cascade.errors import CascadeError
 from cascade.traces.prefix_tree import Integers, PrefixTree
-from cascade.traces.sessions import Floats, draw_conversations
+from cascade.traces.sessions import draw_conversations
 from cascade.traces.trace import DEFAULT_CLASS, Trace, between, conversations, in_arrival_order, random_stream, select
+from cascade.traces.turns import link_turns
 
 _MOST_COPIES = 1000
+# The columns that only some traces have, and what stands in them for the others' requests.
+_BLANKS = {
+    **dict.fromkeys(("ttft_slo_s", "tpot_slo_s", "think_s", "latency_s", "cached_tokens", "extra"), np.nan),
+    "agent": 0,
+}
 
 
 def merge(traces: Sequence[Trace], starts_s: Sequence[float]) -> Trace:
     """The traces' requests as one trace, described like the first. They share no prefix and no conversation."""
     class_index, class_names = _renumbered([(trace.class_index, trace.class_names) for trace in traces])
-    optional: dict[str, Any] = {name: _targets_s(traces, name) for name in ("ttft_slo_s", "tpot_slo_s")}
+    optional: dict[str, Any] = {name: _joined(traces, name, blank) for name, blank in _BLANKS.items()}
+    if any(trace.waits is not None for trace in traces):
+        firsts = np.cumsum([0, *map(len, traces[:-1])])
+        waits = (link_turns(trace).waits + first for trace, first in zip(traces, firsts, strict=True))
+        optional["waits"] = np.concatenate(list(waits))
     if any(trace.tenant_names for trace in traces):
         optional["tenant_index"], optional["tenant_names"] = _renumbered([_tenants(trace) for trace in traces])
     if any(trace.conversation is not None for trace in traces):
@@ -127,9 +137,11 @@ def _tenants(trace: Trace) -> tuple[Integers, tuple[str, ...]]:
     return trace.tenant_index, trace.tenant_names
 
 
-def _targets_s(traces: Sequence[Trace], name: str) -> Floats | None:
+def _joined(traces: Sequence[Trace], name: str, blank: float) -> Any:
     columns = [getattr(trace, name) for trace in traces]
-    if all(column is None for column in columns):
+    if (some := next((column for column in columns if column is not None), None)) is None:
         return None
     parts = zip(traces, columns, strict=True)
-    return np.concatenate([np.full(len(trace), np.nan) if column is None else column for trace, column in parts])
+    return np.concatenate(
+        [np.full((len(trace), *some.shape[1:]), blank) if column is None else column for trace, column in parts]
+    )

@@ -21,7 +21,9 @@ DEFAULT_CLASS = "default"
 BY_REQUEST = (
     *("input_tokens", "output_tokens", "class_index"),
     *("tenant_index", "conversation", "ttft_slo_s", "tpot_slo_s", "gaps_s"),
+    *("think_s", "latency_s", "agent", "cached_tokens", "extra"),
 )
+EXTRA_COLUMNS = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,6 +60,12 @@ class Trace:
     tpot_slo_s: Floats | None = None
     gaps_s: Floats | None = None  # only without arrivals: from the previous turn's, or NaN
     recipe: Mapping[str, Any] | None = None  # the fields of a scenario that load it again, if any can
+    think_s: Floats | None = None  # the stated think or tool time before a turn, from the last reply's end; or NaN
+    latency_s: Floats | None = None  # how long the logged server took, to the reply's end; or NaN
+    agent: Integers | None = None  # within its session: 0 for the main agent, and another number for each subagent
+    waits: Integers | None = None  # where the file names them: rows of a request, and one that waits for its reply
+    cached_tokens: Floats | None = None  # of the prompt, as the log counted them; or NaN
+    extra: Floats | None = None  # for hooks: a row of EXTRA_COLUMNS numbers for each request
 
     def __len__(self) -> int:
         return len(self.arrival_s)
@@ -98,7 +106,7 @@ class Trace:
         columns = (self.arrival_s, self.input_tokens, self.output_tokens, self.class_index)
         for column in (*columns, *vars(self.prefixes).values()):
             digest.update(column.tobytes())
-        for name in BY_REQUEST[3:]:
+        for name in (*BY_REQUEST[3:], "waits"):
             if (column := getattr(self, name)) is not None:
                 digest.update(name.encode() + column.tobytes())
         if self.recipe is None:  # which would otherwise tell apart traces that differ only in their names
@@ -161,6 +169,11 @@ def _derived(trace: AnyTrace, label: str) -> AnyTrace:
 def select(trace: AnyTrace, requests: Integers) -> AnyTrace:
     columns = {name: column[requests] for name in BY_REQUEST if (column := getattr(trace, name)) is not None}
     arrival_s = trace.arrival_s[requests] - trace.arrival_s[requests[0]]
+    if trace.waits is not None:
+        position = np.full(len(trace), sessions.NO_TURN)
+        position[requests] = np.arange(len(requests))
+        waits = position[trace.waits]
+        columns["waits"] = waits[(waits != sessions.NO_TURN).all(axis=1)]
     return replace(trace, arrival_s=arrival_s, prefixes=trace.prefixes.select(requests), **columns)
 
 
