@@ -78,9 +78,9 @@ def capacity(
     else:
         from rich.console import Console
 
-        from cascade.charts import result_tables, tables
+        from cascade.charts import capacity_table, tables
 
-        Console().print(tables.for_terminal(result_tables.page_of_capacity(plan)))
+        Console().print(tables.for_terminal(capacity_table.page_of_capacity(plan)))
 
 
 @with_scenario_flags(*_VALIDATE_FIELDS, has_defaults=False)

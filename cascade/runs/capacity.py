@@ -9,7 +9,7 @@ import polars as pl
 
 from cascade import catalog
 from cascade.charts import tables
-from cascade.charts.result_tables import page_of_capacity
+from cascade.charts.capacity_table import page_of_capacity
 from cascade.errors import CascadeError, unknown_name
 from cascade.result import LENGTH_BINS, CapacityRecord, Find, Thresholds
 from cascade.runs.batch import run_batch
