@@ -12,7 +12,8 @@ import yaml
 from cascade.errors import CascadeError, unknown_name
 from cascade.locations import DATA
 
-ROUTERS = ("prefix-aware", "round-robin", "least-loaded")
+PAPER_ROUTER = "prefix-aware"
+ROUTERS = ("load-aware", PAPER_ROUTER, "round-robin", "least-loaded")
 
 SERVER_PROFILE = "server"  # the `kind` of a profile that `cascade live calibrate` wrote
 LAYER_PROFILE = "layers"  # and of one imported from times by layer

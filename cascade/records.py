@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from cascade.compiler import Int32, Record
 from cascade.profiles.step_times import TABLE_TOKENS
+from cascade.traces.trace import EXTRA_COLUMNS
 
 Floats = NDArray[np.float64]
 
@@ -28,14 +29,14 @@ POLICY_MEMORY = 65_536
 class Request(Record):
     """A request as a hook sees it. Times are seconds on the simulation's clock."""
 
-    arrival_s: float  # when it was sent
+    arrival_s: float  # when it was sent; a retry is a new request to the server
     deadline_s: float  # arrival plus its TTFT target
     tpot_target_s: float  # its TPOT target
     budget_s: float  # Eq. 4 on arrival, counting every hit as reused
     estimate_s: float  # Eq. 3 at the last restore decision or promotion
     admitted_s: float  # when it was last admitted
     memory: float  # the policy's own; zero at the start
-    index: Int32  # rises in order of arrival
+    index: Int32  # its row of the trace, which is the order of arrival unless it is played as sessions
     class_index: Int32  # its class, numbered from zero
     tenant_index: Int32  # its tenant; or its class, in a trace without tenants
     input_tokens: Int32  # the length of its prompt
@@ -46,7 +47,10 @@ class Request(Record):
     preemptions: Int32  # how often it has been preempted
     tier: Int32  # 1 or 2; 3 on arrival, and 0 for a preempted decode
     is_admitted: bool  # it holds a batch slot and HBM
-    has_ended: bool  # for the after_step hook
+    has_ended: bool  # for the after_step hook; also when its client gives up, before its first token
+    session: Int32  # numbered from zero; in a trace without sessions, each request has its own
+    turn: Int32  # its place in its session, from zero
+    extra: Annotated[Floats, (np.float64, (EXTRA_COLUMNS,))]  # the trace's columns that were named extra_0 to extra_3
 
 
 class Instance(Record):
@@ -62,6 +66,7 @@ class Instance(Record):
     tier2_pending_tokens: int  # the part of those in Tier-2
     tier2_requests: int  # in Tier-2, and still to be prefilled
     unfinished_requests: int  # waiting or running
+    prompt_tokens: int  # the sum of their whole prompts
     routed_requests: int  # since the start
     hbm_hit_tokens: int  # the prefix in its HBM of the request being routed
     free_hbm_tokens: int  # that no admitted request holds; for the route and admit hooks

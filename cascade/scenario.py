@@ -45,6 +45,7 @@ _PROFILE_DEFAULTS = "profile_defaults"  # the key under which a stored scenario 
 TimeUnit = Literal["s", "ms", "us", "ns"]
 Weights = Literal["nvfp4", "fp8", "bf16"]
 KvDtype = Literal["fp8", "bf16"]
+Arrivals = Literal["open", "sessions"]
 Backend = Literal["native", "vidur"]
 
 
@@ -103,11 +104,22 @@ class Scenario(Settings):
         catalog.STAND_INS,
         description="Where the paper's traces come from: stand-ins (synthetic), bailian, or a file for each class.",
     )
+    arrivals: Arrivals = Field(
+        "open", description="open sends each request at its own time. sessions sends a turn when the one before ends."
+    )
     load: Real | None = Field(None, ge=1e-6, le=1e9, description="Multiplies the trace's arrival rate.")
     qps: Real | None = Field(None, ge=1e-6, le=1e9, description="Scales the arrivals to this many requests a second.")
     concurrency: Whole | None = Field(
-        None, ge=1, le=10**9, description="This many clients each send a request as soon as their last one ends."
+        None, ge=1, le=10**9, description="This many clients each start a request, or a session, when their last ends."
     )
+    run_s: Real | None = Field(
+        None, gt=0, le=1e9, description="Sessions keep starting for this long, and no turn is sent after it."
+    )
+    max_gap_s: Real | None = Field(None, ge=0, description="Caps the think and tool time before a session's turn.")
+    timeout_s: Real | None = Field(
+        None, gt=0, le=1e9, description="A client gives up after this long without a first token."
+    )
+    retries: Whole = Field(0, ge=0, le=100, description="How often a client that gave up sends its request again.")
     start_s: Real = Field(0.0, ge=0, description="Skips this many seconds at the start of the trace.")
     duration_s: Real | None = Field(None, gt=0, description="Plays only this many seconds of the trace.")
     sample: Real = Field(1.0, gt=0, le=1, description="The share of requests to keep. Conversations stay whole.")
@@ -143,6 +155,9 @@ class Scenario(Settings):
     policy: str = Field("cascade", description="The name of a built-in or registered scheduling policy.")
     router: str | None = Field(
         None, description=f"One of {', '.join(catalog.ROUTERS)}. By default, the policy's own router."
+    )
+    default_router: str = Field(
+        catalog.ROUTERS[0], description="The router of a policy that has none of its own. prefix-aware is the paper's."
     )
     guardband: Real | None = Field(
         None, ge=1, le=1e6, description="The safety factor on predicted prefill time (γ of Eq. 3). Derived by default."
@@ -202,6 +217,8 @@ class Scenario(Settings):
         fields = storage.parse_yaml(text)
         if not isinstance(fields, dict):
             raise CascadeError("A scenario is a mapping of fields, such as `instances: 4`.")
+        if {"format_version", "router"} <= fields.keys():
+            fields = _as_it_was_saved(fields)
         storage.check_format_version(fields.pop("format_version", 1), FORMAT_VERSION, "The scenario")
         from_profile = _pop_profile_defaults(fields)
         scenario = cls(**{str(name): value for name, value in fields.items()})
@@ -244,15 +261,17 @@ class Scenario(Settings):
             return {name: _name_or_path(part, "trace", info) for name, part in value.items()}
         return value
 
-    @field_validator("policy", "router", "weights", "kv_dtype", "backend", mode="before")
+    @field_validator("policy", "router", "default_router", "weights", "kv_dtype", "backend", "arrivals", mode="before")
     @classmethod
     def _known_choice(cls, value: object, info: ValidationInfo) -> object:
         known = {
             "policy": catalog.policy_names,
             "router": catalog.ROUTERS,
+            "default_router": catalog.ROUTERS,
             "weights": get_args(Weights),
             "kv_dtype": get_args(KvDtype),
             "backend": get_args(Backend),
+            "arrivals": get_args(Arrivals),
         }[str(info.field_name)]
         if value is not None and value not in known and not _is_stored(info):
             raise unknown_name(str(info.field_name), value, known)
@@ -262,6 +281,13 @@ class Scenario(Settings):
     def _consistent(self) -> Self:
         if len(given := [name for name in LOAD_FIELDS if getattr(self, name) is not None]) > 1:
             raise ValueError(f"Give at most one of load, qps and concurrency, not {' and '.join(given)}.")
+        for name in ("run_s", "max_gap_s"):
+            if getattr(self, name) is not None and self.arrivals != "sessions":
+                raise ValueError(f"{name} applies only to sessions. Set arrivals to sessions, or leave {name} unset.")
+        if self.run_s and self.warmup_s >= self.run_s:
+            raise ValueError(f"warmup_s ({self.warmup_s:g}) must be less than run_s ({self.run_s:g}).")
+        if self.retries and self.timeout_s is None:
+            raise ValueError("A client retries only after it gives up, so retries needs a timeout_s.")
         if self.chunk_size < self.max_batch_size:
             raise ValueError(
                 f"chunk_size ({self.chunk_size}) must be at least max_batch_size ({self.max_batch_size}), "
@@ -293,15 +319,19 @@ def loading_arguments(scenario: Scenario) -> dict[str, Any]:
     return {argument: getattr(scenario, name) for name, argument in LOADING_FIELDS.items()}
 
 
-def played(scenario: Scenario, whole: Trace) -> tuple[Trace, Floats]:
-    """The scenario's window and sample of the trace, and their arrivals at its load."""
+def selected(scenario: Scenario, whole: Trace) -> Trace:
+    """The scenario's window and sample of the trace."""
     trace, seed = whole, (whole.recipe or {}).get("seed", scenario.seed)  # a loaded trace's seed is the one saved
     if scenario.qps and not whole.has_arrivals:
         trace = traces.with_poisson_arrivals(trace, scenario.qps / scenario.sample, seed)
     if scenario.start_s or scenario.duration_s:
         trace = traces.between(trace, scenario.start_s, scenario.start_s + (scenario.duration_s or math.inf))
-    if scenario.sample < 1:
-        trace = traces.sampled(trace, scenario.sample, seed)
+    return traces.sampled(trace, scenario.sample, seed) if scenario.sample < 1 else trace
+
+
+def played(scenario: Scenario, whole: Trace) -> tuple[Trace, Floats]:
+    """The selected requests, and their open-loop arrivals at the scenario's load."""
+    trace = selected(scenario, whole)
     load = traces.load_factor(trace, scenario.qps) if scenario.qps and whole.has_arrivals else scenario.load
     return trace, trace.arrival_s / load if load else trace.arrival_s
 
@@ -313,11 +343,16 @@ def depends_on_seed(scenario: Scenario) -> bool:
 
 def stored_scenario(fields: Mapping[str, Any]) -> Scenario:
     """The scenario of a saved result, whose files and policy need not exist here."""
-    scenario, fields = Scenario.__new__(Scenario), dict(fields)
+    scenario, fields = Scenario.__new__(Scenario), _as_it_was_saved(fields)
     from_profile = _pop_profile_defaults(fields)
     scenario._validate(fields, stored=True)
     scenario.model_fields_set.difference_update(from_profile)
     return scenario
+
+
+def _as_it_was_saved(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A scenario that was saved without `default_router` ran under the paper's router, and still does."""
+    return {"default_router": catalog.PAPER_ROUTER, **fields}
 
 
 def _pop_profile_defaults(fields: dict[str, Any]) -> list[str]:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +13,11 @@ from cascade.errors import CascadeError, unknown_name
 from cascade.estimator import new_policy_state, prefill_s, step_s
 from cascade.profiles.deployment import Deployment, deploy
 from cascade.records import Floats, PolicyState
-from cascade.scenario import Scenario, Slo, loading_arguments, played
+from cascade.scenario import Scenario, Slo, loading_arguments, played, selected
 from cascade.scheduler.hooks import Hooks, described, is_built_in
 from cascade.scheduler.policies import compiled_hooks, with_router
 from cascade.traces.loading import load_trace
+from cascade.traces.playing import SessionPlan, copies_to_last, plan_sessions, repeated
 from cascade.traces.prefix_tree import Integers
 from cascade.traces.trace import DEFAULT_CLASS, Trace, with_lengths_scaled
 
@@ -37,16 +38,23 @@ class Targets:
 @dataclass(frozen=True, eq=False)
 class Experiment:
     scenario: Scenario
-    trace: Trace  # the scenario's window and sample of it
+    trace: Trace  # the scenario's window and sample of it, as many times over as run_s needs
     trace_checksum: str  # of the whole trace
-    arrival_s: Floats  # at the scenario's load; closed-loop clients ignore them
+    arrival_s: Floats  # at the scenario's load; closed-loop clients ignore them, and a turn has its session's start
     deployment: Deployment
     targets: dict[str, Targets]  # in the order of the trace's classes
     own_hooks: Hooks | None = None  # of a policy that is not registered in this process
+    sessions: SessionPlan | None = None  # if they are played as such
+
+    def with_more_sessions(self) -> "Experiment":
+        assert self.sessions
+        plan = _repeated(self.sessions, 2 * self.sessions.copies)
+        return replace(self, trace=plan.trace, arrival_s=plan.start_s[plan.session], sessions=plan)
 
     @property
     def hooks(self) -> Hooks:
-        return with_router(self.own_hooks or compiled_hooks(self.scenario.policy), self.scenario.router)
+        scenario = self.scenario
+        return with_router(self.own_hooks or compiled_hooks(scenario.policy), scenario.router, scenario.default_router)
 
     @property
     def unused_route_hook(self) -> str | None:
@@ -103,12 +111,24 @@ def assemble(scenario: Scenario, whole_trace: Trace, deployment: Deployment) -> 
             f"{whole_trace.name} has no arrivals. Give a rate as qps, or closed-loop clients as concurrency. "
             "If it does have a column of arrivals, name that, as in --trace-columns arrival=NAME."
         )
-    trace, arrival_s = played(scenario, whole_trace)
-    _check_fits_in_memory(trace)
-    if scenario.concurrency is None:
+    plan = _plan(scenario, whole_trace) if scenario.arrivals == "sessions" else None
+    trace, arrival_s = (plan.trace, plan.start_s[plan.session]) if plan else played(scenario, whole_trace)
+    _check_fits_in_memory(len(trace), "Cut a window with start_s and duration_s, or take a sample.")
+    if scenario.concurrency is None and not plan:
         check_warmup(scenario, arrival_s[-1])
     targets = _targets(scenario, whole_trace, deployment)
-    return Experiment(scenario, trace, checksum, arrival_s, deployment, targets)
+    return Experiment(scenario, trace, checksum, arrival_s, deployment, targets, sessions=plan)
+
+
+def _plan(scenario: Scenario, whole_trace: Trace) -> SessionPlan:
+    trace = selected(scenario, whole_trace)
+    plan = plan_sessions(trace, load=scenario.load, qps=scenario.qps, max_gap_s=scenario.max_gap_s)
+    return _repeated(plan, copies_to_last(plan, scenario.run_s, scenario.concurrency)) if scenario.run_s else plan
+
+
+def _repeated(plan: SessionPlan, copies: int) -> SessionPlan:
+    _check_fits_in_memory(len(plan.trace) // plan.copies * copies, "Shorten run_s, or lower the load.")
+    return repeated(plan, copies)
 
 
 def check_warmup(scenario: Scenario, last_arrival_s: float) -> None:
@@ -119,13 +139,13 @@ def check_warmup(scenario: Scenario, last_arrival_s: float) -> None:
         )
 
 
-def _check_fits_in_memory(trace: Trace) -> None:
+def _check_fits_in_memory(requests: int, remedy: str) -> None:
     with contextlib.suppress(AttributeError):  # Windows does not tell
         memory_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        if (needed_bytes := len(trace) * _RUN_BYTES_A_REQUEST) > memory_bytes:
+        if (needed_bytes := requests * _RUN_BYTES_A_REQUEST) > memory_bytes:
             raise CascadeError(
-                f"A run of {len(trace):,} requests needs over {needed_bytes / 1e9:,.0f} GB, and this "
-                f"machine has {memory_bytes / 1e9:,.0f}. Cut a window with start_s and duration_s, or take a sample."
+                f"A run of {requests:,} requests needs over {needed_bytes / 1e9:,.0f} GB, and this "
+                f"machine has {memory_bytes / 1e9:,.0f}. {remedy}"
             )
 
 

@@ -1,26 +1,22 @@
 """From what happened to each request to the per-request table and the summary."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import polars as pl
 
+from cascade.backends.cluster.clients import LOST_AFTER_S, LOST_AFTER_TARGETS
 from cascade.backends.experiment import Experiment, check_warmup
 from cascade.estimator import fill_alone_s
 from cascade.result import CAUSES, LENGTH_BINS, LENGTH_PERCENTILES
+from cascade.traces.playing import number_turns
 from cascade.traces.trace import Trace
 
 _MOST_TENANTS = 100  # in a summary; the table of requests has them all
 _OVERHEADS = {"queue": "queue_s", "restore": "restore_s", "preemption": "preempt_s"}
+_ENDINGS = ("rejected", "timed_out", "is_unsent")  # the ways not to be served
 _HIT_COLUMNS = ("hbm_tokens", "dram_tokens", "nvme_tokens")
-
-
-class Outcomes(NamedTuple):
-    """What a backend reports: times, counts and flags for each request, in arrival order."""
-
-    requests: pl.DataFrame
-    engine_cpu_s: float
 
 
 def jain_index(attainments: Iterable[float]) -> float:
@@ -30,10 +26,12 @@ def jain_index(attainments: Iterable[float]) -> float:
 
 
 def request_table(experiment: Experiment, outcomes: pl.DataFrame) -> pl.DataFrame:
-    trace, column = experiment.trace, pl.col
-    check_warmup(experiment.scenario, outcomes["arrival_s"][-1])
-    is_measured = outcomes["arrival_s"].to_numpy() >= experiment.scenario.warmup_s
-    bin_edges = np.percentile(trace.input_tokens[is_measured], LENGTH_PERCENTILES)
+    """From a row for each request of the trace to one for each that came due, in order of arrival."""
+    trace, scenario, column = experiment.trace, experiment.scenario, pl.col
+    arrival_s = outcomes["arrival_s"].to_numpy()
+    is_due, is_measured = arrival_s <= (scenario.run_s or np.inf), arrival_s >= scenario.warmup_s
+    check_warmup(scenario, arrival_s[is_due].max())
+    bin_edges = np.percentile(trace.input_tokens[is_due & is_measured], LENGTH_PERCENTILES)
     alone_s = np.empty(len(trace))
     reused_tokens = outcomes.select(pl.sum_horizontal(_HIT_COLUMNS).cast(pl.Int64)).to_series().to_numpy()
     fill_alone_s(experiment.new_policy_state(), trace.input_tokens.copy(), reused_tokens.copy(), alone_s)
@@ -55,6 +53,7 @@ def request_table(experiment: Experiment, outcomes: pl.DataFrame) -> pl.DataFram
         "arrival_s",
         pl.Series("class", trace.class_names, pl.String).gather(trace.class_index),
         *_tenant_column(trace),
+        *_session_columns(experiment),
         pl.Series("input_tokens", trace.input_tokens),
         pl.Series("output_tokens", trace.output_tokens),
         pl.Series("length_bin", LENGTH_BINS).gather(np.searchsorted(bin_edges, trace.input_tokens)),
@@ -72,13 +71,31 @@ def request_table(experiment: Experiment, outcomes: pl.DataFrame) -> pl.DataFram
         column("preemptions") - column("decode_preemptions"),
         "decode_preemptions",
         "was_in_tier2",
+        "retries",
+        "wasted_tokens",
         is_shed.alias("shed"),
         pl.Series("warmup", ~is_measured),
-        "rejected",
+        *_ENDINGS,
         pl.Series("alone_s", alone_s),
     )
-    table = table.with_columns(cause=violation_cause())
-    return table.select(pl.exclude("rejected", "alone_s", "cause"), met_slo=column("cause").is_null(), cause="cause")
+    is_too_late = column("ttft_s") > pl.max_horizontal(LOST_AFTER_S, LOST_AFTER_TARGETS * column("ttft_slo_s"))
+    table = table.select(
+        pl.exclude(*_ENDINGS, "alone_s"),
+        lost=pl.any_horizontal(_ENDINGS) | is_too_late.fill_null(False),
+        met_slo=violation_cause().is_null(),
+        cause=violation_cause(),
+    )
+    return table.filter(is_due).sort("arrival_s", maintain_order=True) if experiment.sessions else table
+
+
+def _session_columns(experiment: Experiment) -> list[pl.Series | pl.Expr]:
+    trace = experiment.trace
+    if trace.conversation is None and not experiment.sessions:
+        return [pl.lit(None, pl.Int64).alias(name) for name in ("session", "turn")]
+    session, turn = number_turns(trace)
+    agent = np.zeros(len(trace), np.int64) if trace.agent is None else trace.agent
+    rows = {"trace_row": np.arange(len(trace))} if experiment.sessions else {}
+    return [pl.Series(*each) for each in {"session": session, "turn": turn, "agent": agent, **rows}.items()]
 
 
 def _tenant_column(trace: Trace) -> list[pl.Series]:
@@ -95,6 +112,10 @@ def violation_cause() -> pl.Expr:
     return (
         pl.when("rejected")
         .then(pl.lit("rejected"))
+        .when("timed_out")
+        .then(pl.lit("timeout"))
+        .when("is_unsent")
+        .then(pl.lit("unsent"))
         .when(ttft_s <= target_s)
         .then(pl.when(pl.col("tpot_s") > pl.col("tpot_slo_s")).then(pl.lit("tpot")))
         .when(pl.col("alone_s") > target_s)
@@ -111,7 +132,8 @@ def summarize(experiment: Experiment, table: pl.DataFrame, engine_cpu_s: float) 
     by_length, by_class = _violation_rates(measured, "length_bin"), _violation_rates(measured, "class")
     causes = dict(measured["cause"].value_counts().iter_rows())
     output, ttft, tpot = pl.col("output_tokens"), pl.col("ttft_s"), pl.col("tpot_s")
-    hit_rates = {name.replace("tokens", "hit_rate"): pl.sum(name) / pl.sum("input_tokens") for name in _HIT_COLUMNS}
+    sent_tokens = pl.col("input_tokens").filter(pl.col("cause").ne_missing("unsent")).sum().clip(1)
+    hit_rates = {name.replace("tokens", "hit_rate"): pl.sum(name) / sent_tokens for name in _HIT_COLUMNS}
     tier2_wait = (pl.col("queue_s") + pl.col("preempt_s")).filter("was_in_tier2")
     figures = measured.select(
         goodput_tokens_per_s=output.filter("met_slo").sum() / window_s,
@@ -120,8 +142,11 @@ def summarize(experiment: Experiment, table: pl.DataFrame, engine_cpu_s: float) 
         ttft_violation_rate=(ttft > pl.col("ttft_slo_s")).sum() / pl.len(),
         tpot_violation_rate=(tpot > pl.col("tpot_slo_s")).sum() / pl.len(),
         **{f"ttft_p{rank}_s": ttft.quantile(rank / 100, "linear") for rank in (50, 90, 95, 99)},
-        tpot_p99_s=tpot.quantile(0.99, "linear"),
-        prefix_hit_rate=pl.sum_horizontal(_HIT_COLUMNS).sum() / pl.sum("input_tokens"),
+        **{f"tpot_p{rank}_s": tpot.quantile(rank / 100, "linear") for rank in (90, 99)},
+        lost_rate=pl.mean("lost"),
+        retries=pl.sum("retries"),
+        wasted_tokens=pl.sum("wasted_tokens"),
+        prefix_hit_rate=pl.sum_horizontal(_HIT_COLUMNS).sum() / sent_tokens,
         **hit_rates,
         tier2_fraction=pl.mean("was_in_tier2"),
         **{f"tier2_wait_p{rank}_s": tier2_wait.quantile(rank / 100, "linear") for rank in (50, 99)},
@@ -133,11 +158,13 @@ def summarize(experiment: Experiment, table: pl.DataFrame, engine_cpu_s: float) 
         "trace": experiment.trace.name,
         "stand_in": experiment.trace.stand_in,
         "requests": len(measured),
-        "completed": len(measured) - causes.get("rejected", 0),
+        "completed": len(measured) - sum(causes.get(cause, 0) for cause in ("rejected", "timeout", "unsent")),
         "rejected": causes.get("rejected", 0),
+        "timed_out": causes.get("timeout", 0),
         "shed": int(measured["shed"].sum()),
         "skipped": experiment.trace.skipped,
         "window_s": window_s,
+        "gpus": experiment.scenario.instances * experiment.scenario.tensor_parallel,
         **figures.row(0, named=True),
         "ttft_mean_s": _mean(measured["ttft_s"]),
         "tpot_mean_s": _mean(measured["tpot_s"]),
@@ -147,7 +174,27 @@ def summarize(experiment: Experiment, table: pl.DataFrame, engine_cpu_s: float) 
         "jain_index": jain_index(1 - rate for rate in by_length.values()),
         "jain_index_by_class": jain_index(1 - rate for rate in by_class.values()),
         **(_by_tenant(measured) if "tenant" in measured else {}),
+        **(_by_session(table) if "agent" in measured else {}),
         "engine_cpu_s": engine_cpu_s,
+    }
+
+
+def _by_session(table: pl.DataFrame) -> dict[str, Any]:
+    """Of those with a turn after the warm-up. A lost session has no length, since it would shorten the mean."""
+    is_measured = ~pl.col("warmup")
+    sessions = (
+        table.group_by("session", maintain_order=True)
+        .agg(
+            is_measured=is_measured.any(),
+            missed=(is_measured & ~pl.col("met_slo")).any(),
+            seconds=pl.when(~pl.any("lost")).then(pl.max("end_s") - pl.min("arrival_s")),
+        )
+        .filter("is_measured")
+    )
+    return {
+        "sessions": len(sessions),
+        "session_violation_rate": sessions["missed"].mean(),
+        "session_mean_s": _mean(sessions["seconds"]),
     }
 
 
@@ -161,7 +208,12 @@ def _by_tenant(measured: pl.DataFrame) -> dict[str, Any]:
 
 
 def _window_s(experiment: Experiment, table: pl.DataFrame, measured: pl.DataFrame) -> float:
-    """The arrival window; or the whole run, for closed-loop clients and for requests that all arrive at once."""
+    """`run_s`, or the arrival window; or the whole run, where replies set the pace or all requests arrive at once."""
+    if experiment.scenario.run_s:
+        return experiment.scenario.run_s - experiment.scenario.warmup_s
+    if experiment.sessions:
+        end_s = table.filter(pl.col("cause").ne_missing("unsent"))["end_s"].to_numpy().max()
+        return max(0.0, float(end_s) - experiment.scenario.warmup_s) or 1.0
     start_s, is_closed_loop = experiment.scenario.warmup_s, experiment.scenario.concurrency is not None
     arrivals_s: float = measured["arrival_s"][-1] - start_s
     if arrivals_s > 0 and not is_closed_loop:

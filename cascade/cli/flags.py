@@ -27,6 +27,7 @@ _HEADINGS = {
 WORKLOAD_FIELDS = (
     *LOADING_FIELDS,
     *("load", "qps", "concurrency", "start_s", "duration_s", "sample", "length_scale", "warmup_s"),
+    *("arrivals", "run_s", "max_gap_s", "timeout_s", "retries"),
 )
 ScenarioFile = Annotated[
     Path | None, typer.Argument(metavar="[SCENARIO.yaml]", help="A scenario file. Flags override its fields.")

@@ -86,8 +86,11 @@ class Setup(BaseModel):
     def scenario(self, model: str, trace: str) -> Scenario:
         """Before the operating point gives it a size and a load."""
         quick_s, full_s = (_QUICK_VIDUR_DURATION_S, _VIDUR_DURATION_S) if self.is_on_vidur else (QUICK_DURATION_S, None)
-        window = {"duration_s": quick_s if self.quick else full_s}
-        return Scenario(**{**window, **self.overrides}, model=model, trace=trace, backend=self.backend)
+        usual: dict[str, Any] = {
+            "duration_s": quick_s if self.quick else full_s,
+            "default_router": catalog.PAPER_ROUTER,
+        }
+        return Scenario(**{**usual, **self.overrides}, model=model, trace=trace, backend=self.backend)
 
     def model_label(self, model: str) -> str:
         return _label(model, self.models)

@@ -92,12 +92,18 @@ REMOTE = 0  # in `links`, in HBM's place
 
 
 def new_kv_manager(
-    trace: Trace, deployment: Deployment, *, instances: int, block_size: int, blocking_restore: bool = False
+    trace: Trace,
+    deployment: Deployment,
+    *,
+    instances: int,
+    block_size: int,
+    blocking_restore: bool = False,
+    tries: int = 1,
 ) -> KvManager:
     tree, own_run, users = _with_own_runs(trace)
     rings = np.arange(TIERS * instances)
-    # A request stays on one instance, so a run has no more holders than users: the index is laid out once.
-    holders = np.minimum(users, instances)
+    # Each try of a request stays on one instance, which bounds a run's holders: the index is laid out once.
+    holders = np.minimum(users * tries, instances)
     last_copy = len(rings) + TIERS * np.cumsum(holders)
     runs = new_table(
         Run,

@@ -1,6 +1,7 @@
 """Running one prepared experiment on its backend, and recording where the result came from."""
 
 import dataclasses
+import functools
 import platform
 import warnings
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ import polars as pl
 
 import cascade
 from cascade.backends import metrics, vidur
+from cascade.backends.caveats import workload_caveats
 from cascade.backends.experiment import Experiment
 from cascade.backends.native import driver
 from cascade.backends.native.watchers import Watcher
@@ -35,10 +37,12 @@ def run_with_progress(experiment: Experiment, *, shown: bool) -> RunRecord:
 def run_experiment(experiment: Experiment, report: Progress, watcher: Watcher | None = None) -> RunRecord:
     """A watched run is the native engine's, since only that keeps an event log."""
     is_on_vidur = experiment.scenario.backend == "vidur" and watcher is None
-    outcomes = vidur.run(experiment, report) if is_on_vidur else driver.run(experiment, report, watcher)
+    run = vidur.run if is_on_vidur else functools.partial(driver.run, watcher=watcher)
+    while (outcomes := run(experiment, report)).ran_out:
+        experiment = experiment.with_more_sessions()
     requests = metrics.request_table(experiment, outcomes.requests)
     summary = metrics.summarize(experiment, requests, outcomes.engine_cpu_s)
-    origin = provenance(experiment)
+    origin = provenance(experiment) | workload_caveats(experiment, requests)
     if is_on_vidur:
         origin["versions"]["vidur"] = vidur.VERSION
     if too_far := extrapolation(experiment.scenario, experiment.deployment.coverage, requests):
@@ -62,6 +66,7 @@ def provenance(experiment: Experiment) -> dict[str, Any]:
         "dram_kv_tokens": deployment.dram_blocks * block_size,
         "nvme_kv_tokens": deployment.nvme_blocks * block_size,
         "assumed_figures": list(deployment.assumed),
+        **({"assumed_think_times": plan.assumed} if (plan := experiment.sessions) and plan.assumed else {}),
         **({"unused_route_hook": unused} if (unused := experiment.unused_route_hook) else {}),
         **({"served_model": deployment.served_model} if deployment.served_model else {}),
     }

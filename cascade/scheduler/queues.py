@@ -186,6 +186,22 @@ def mark_preempted(scheduler: Scheduler, index: int) -> None:
 
 
 @compiled
+def forget_tier(scheduler: Scheduler, index: int) -> None:
+    """For a request that is set aside, and will arrive again as a new one, perhaps on another instance."""
+    status = scheduler.statuses[index]
+    queues = scheduler.queues[status.instance]
+    if status.is_promotable and queues.promotable == index:
+        queues.promotable = status.next_promotable
+    elif status.is_promotable:
+        ahead = scheduler.statuses[queues.promotable]
+        while ahead.next_promotable != index:
+            ahead = scheduler.statuses[ahead.next_promotable]
+        ahead.next_promotable = status.next_promotable
+    status.phase, status.checked_in_round, status.is_promotable, status.is_protected = UNARRIVED, 0, False, False
+    scheduler.requests[index].tier = UNPLACED
+
+
+@compiled
 def recheck_tier(scheduler: Scheduler, index: int) -> bool:
     """Demote or promote a waiting or started request, at most once a round. Returns whether it moved."""
     request, status = scheduler.requests[index], scheduler.statuses[index]

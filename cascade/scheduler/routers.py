@@ -1,7 +1,21 @@
 """Route hooks. A request goes to the instance with the lowest pair, and to the first of equals."""
 
 from cascade.compiler import compiled
+from cascade.profiles.step_times import TABLE_TOKENS
 from cascade.records import Instance, PolicyState, Request
+
+# Assumed, since a router cannot know an output's length: for how many steps a request shares its instance's batch.
+SHARED_STEPS = 256
+
+
+@compiled
+def load_aware(request: Request, instance: Instance, state: PolicyState) -> tuple[float, float]:
+    """The paper's router, plus the time that the instance's requests add to each decode step, in prefill tokens."""
+    prefill_token_s = state.by_tokens_s[TABLE_TOKENS] / TABLE_TOKENS + state.mixed.prefill_token_s
+    step_s = instance.unfinished_requests * (prefill_token_s + state.decode_only.decode_sequence_s)
+    step_s += instance.prompt_tokens * state.decode_only.decode_context_s
+    tokens, requests = prefix_aware(request, instance, state)
+    return tokens + int(SHARED_STEPS * step_s / prefill_token_s), requests
 
 
 @compiled
@@ -21,4 +35,9 @@ def least_loaded(request: Request, instance: Instance, state: PolicyState) -> tu
     return float(instance.unfinished_requests), 0.0
 
 
-ROUTERS = {"prefix-aware": prefix_aware, "round-robin": round_robin, "least-loaded": least_loaded}
+ROUTERS = {
+    "load-aware": load_aware,
+    "prefix-aware": prefix_aware,
+    "round-robin": round_robin,
+    "least-loaded": least_loaded,
+}

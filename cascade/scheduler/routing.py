@@ -14,7 +14,7 @@ from cascade.kv.state import HBM, KvManager
 from cascade.records import NOBODY, Instance, Request
 from cascade.scheduler.hooks import RankHook
 from cascade.scheduler.queues import Scheduler
-from cascade.scheduler.routers import ROUTERS, prefix_aware
+from cascade.scheduler.routers import ROUTERS, load_aware, prefix_aware
 from cascade.traces.prefix_tree import NO_RUN
 
 FEWEST_FOR_TOURNAMENT = 64  # instances; below that, scoring them all is quicker
@@ -43,7 +43,7 @@ def new_router(hook: RankHook, instances: int) -> Router:
     leaves = 1 << (instances - 1).bit_length()
     return Router(
         has_tournament=hook in ROUTERS.values() and instances >= FEWEST_FOR_TOURNAMENT,
-        counts_hits=hook is prefix_aware,
+        counts_hits=hook in (load_aware, prefix_aware),
         no_request=new_table(Request, 1)[0],
         loads=new_table(Load, 2 * leaves, group=np.inf, instance=np.arange(2 * leaves) - leaves),
         is_stale=np.ones(instances, np.bool_),

@@ -169,7 +169,7 @@ def _run_policies(scenario: Scenario, policies: Sequence[str], report: Report) -
             report(sum(ended.values()) / len(policies) / len(experiment.trace))
 
         report_own(0)
-        sampler = Sampler(float(experiment.arrival_s[-1]))
+        sampler = Sampler(experiment.scenario.run_s or float(experiment.arrival_s[-1]))
         variant = dataclasses.replace(experiment, scenario=scenario.replace(policy=policy))
         return as_result(run_experiment(variant, report_own, sampler)), sampler.table
 

@@ -1,5 +1,7 @@
 """Where each moment before a first token went, and the optional log of every change in a request's situation."""
 
+from typing import NamedTuple
+
 import numpy as np
 import polars as pl
 
@@ -13,20 +15,35 @@ from cascade.scheduler.queues import FINISHED, LOADING, PREFILLING, REJECTED, ST
 _LEDGER_COLUMNS = (
     *("first_token_s", "last_token_s", "max_token_gap_s", "queue_s", "restore_s", "preempt_s", "prefill_s"),
     *("hbm_tokens", "dram_tokens", "nvme_tokens", "decode_preemptions"),
-    *("arrival_decodes", "arrival_context_tokens", "planned_reuse_tokens"),
+    *("arrival_decodes", "arrival_context_tokens", "planned_reuse_tokens", "timed_out", "is_unsent"),
 )
 
 
-def outcomes_of(cluster: Cluster) -> pl.DataFrame:
-    """Times, counts and flags for each request, in arrival order."""
+class Outcomes(NamedTuple):
+    """What a backend reports."""
+
+    requests: pl.DataFrame  # times, counts and flags for each request, in the trace's order
+    engine_cpu_s: float
+    ran_out: bool  # of sessions for its closed-loop clients, before run_s
+
+
+def outcomes_of(cluster: Cluster, engine_cpu_s: float) -> Outcomes:
     requests, ledgers, statuses = map(np.asarray, (cluster.requests, cluster.ledgers, cluster.scheduler.statuses))
+    patience = np.asarray(cluster.patience)
+    first_sent_s = np.where(patience["retries"], patience["first_sent_s"], requests["arrival_s"])
     columns = {
-        **{name: requests[name] for name in ("arrival_s", "budget_s", "generated_tokens", "preemptions")},
+        **{name: requests[name] for name in ("budget_s", "generated_tokens", "preemptions")},
+        **{name: patience[name] for name in ("retries", "wasted_tokens")},
         **{name: ledgers[name] for name in _LEDGER_COLUMNS},
         **{name: statuses[name] for name in ("instance", "was_in_tier2")},
-        "rejected": statuses["phase"] == REJECTED,
+        "arrival_s": first_sent_s,
+        "queue_s": ledgers["queue_s"] + (requests["arrival_s"] - first_sent_s),
+        "rejected": (statuses["phase"] == REJECTED) & ~ledgers["timed_out"] & ~ledgers["is_unsent"],
     }
-    return pl.DataFrame({name: np.ascontiguousarray(column) for name, column in columns.items()})
+    table = pl.DataFrame({name: np.ascontiguousarray(column) for name, column in columns.items()})
+    clock, sessions = cluster.clock, cluster.sessions
+    ran_out = clock.is_closed_loop and clock.run_s < np.inf and sessions[len(sessions) - 1].start_s <= clock.run_s
+    return Outcomes(table, engine_cpu_s, bool(ran_out))
 
 
 @compiled

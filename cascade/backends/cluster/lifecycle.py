@@ -1,13 +1,16 @@
 """A request's life outside the steps: it is sent, routed and restored, and in the end gives back all that it held."""
 
 from cascade.backends.cluster.bookkeeping import charge_wait, note
+from cascade.backends.cluster.clients import is_sent, note_end, send_at, send_requests
 from cascade.backends.cluster.decodes import stop_decoding
-from cascade.backends.cluster.state import ARRIVES, CLIENT_RETURNS, TRANSFER_ENDS, Cluster
+from cascade.backends.cluster.restores import await_transfer, give_back_link, stop_awaiting
+from cascade.backends.cluster.state import ARRIVES, CLIENT_RETURNS, TIMES_OUT, TRANSFER_ENDS, Cluster
 from cascade.backends.cluster.timers import cancel_timer, pop_timer, set_timer
 from cascade.compiler import compiled, inlined, prefetch
 from cascade.kv.cache import prefetch_path
 from cascade.kv.hbm import mark_computed, release
 from cascade.kv.index import assign, lookup, prefetch_arrivals
+from cascade.kv.state import NVME, REMOTE
 from cascade.kv.transfers import accept_offer, cross_nodes, finish_staging, start_staging, write_through
 from cascade.records import NOBODY, Offer, Request
 from cascade.scheduler.queues import (
@@ -20,23 +23,14 @@ from cascade.scheduler.queues import (
     enqueue,
     estimate_again,
     expect_reuse,
+    forget_tier,
     place,
     set_aside,
 )
 from cascade.scheduler.routing import note_load, route
 
-
-@compiled
-def send_requests(cluster: Cluster, count: int) -> None:
-    """The trace's next ones: each at its time, or at once for closed-loop clients."""
-    clock = cluster.clock
-    for index in range(clock.sent, min(clock.sent + count, len(cluster.requests))):
-        request = cluster.requests[index]
-        if clock.is_closed_loop:
-            request.arrival_s = clock.now_s
-            request.deadline_s += clock.now_s
-        set_timer(cluster, ARRIVES, index, request.arrival_s)
-        clock.sent += 1
+# The back-off doubles from one to the other, as in OpenAI's and Anthropic's client libraries.
+FIRST_BACKOFF_S, LONGEST_BACKOFF_S = 0.5, 8.0
 
 
 @compiled
@@ -49,6 +43,9 @@ def fire_timer(cluster: Cluster) -> int:
     elif kind == ARRIVES:
         _arrive(cluster, request)
         return NOBODY if request.has_ended else status.instance
+    elif kind == TIMES_OUT:
+        _time_out(cluster, request)
+        return status.instance
     elif _end_transfer(cluster, request):
         return status.instance
     return NOBODY
@@ -59,11 +56,11 @@ def _arrive(cluster: Cluster, request: Request) -> None:
     scheduler, kv, clock = cluster.scheduler, cluster.kv, cluster.clock
     ledger, status = cluster.ledgers[request.index], scheduler.statuses[request.index]
     _prefetch_next_arrivals(cluster, request.index)
-    if not clock.is_closed_loop:
-        send_requests(cluster, 1)
-    ledger.charged_until_s = clock.now_s
-    if ledger.room_for_tokens < 1:
-        end_request(cluster, request, clock.now_s)
+    is_retry, ledger.timed_out, ledger.charged_until_s = ledger.timed_out, False, clock.now_s
+    ledger.is_unsent = not (is_retry or is_sent(cluster, request))
+    if ledger.is_unsent or ledger.room_for_tokens < 1:
+        is_refused_turn = len(cluster.sessions) and not ledger.is_unsent
+        end_request(cluster, request, request.deadline_s if is_refused_turn else clock.now_s)
         return
 
     status.instance = route(cluster.router, scheduler, kv, request, clock.now_s)
@@ -76,6 +73,9 @@ def _arrive(cluster: Cluster, request: Request) -> None:
     status.phase = SET_ASIDE
     instance.routed_requests += 1
     instance.unfinished_requests += 1
+    instance.prompt_tokens += request.input_tokens
+    if clock.has_timeouts:
+        set_timer(cluster, TIMES_OUT, request.index, clock.now_s + clock.timeout_s)
     restore_and_enqueue(cluster, request, offer)
     ledger.arrival_decodes, ledger.arrival_context_tokens = instance.decodes, instance.decode_context_tokens
     ledger.planned_reuse_tokens = request.computed_tokens
@@ -115,27 +115,23 @@ def restore_and_enqueue(cluster: Cluster, request: Request, offer: Offer) -> Non
         estimate_again(scheduler, index)
     place(scheduler, index)
     if accept_offer(kv, claim, offer, limit):
-        await_transfer(cluster, request, start_staging(kv, claim, offer, now_s))
+        ends_s = start_staging(kv, claim, offer, now_s)
+        await_transfer(cluster, index, (NVME, offer.nvme_node), claim.staged_tokens - claim.nvme_from_tokens, ends_s)
     else:
         enqueue(scheduler, index)
     note(cluster, request, now_s)
-
-
-@compiled
-def await_transfer(cluster: Cluster, request: Request, ends_s: float) -> None:
-    cluster.ledgers[request.index].awaits_transfer = True
-    set_timer(cluster, TRANSFER_ENDS, request.index, ends_s)
 
 
 @inlined
 def _end_transfer(cluster: Cluster, request: Request) -> bool:
     """Returns whether it was the last of its phase."""
     kv, now_s, claim = cluster.kv, cluster.clock.now_s, cluster.kv.claims[request.index]
-    cluster.ledgers[request.index].awaits_transfer = False
+    stop_awaiting(cluster, request.index)
     if request.is_admitted:
         finish_loading(cluster, request, now_s)
     elif claim.remote_tokens:
-        await_transfer(cluster, request, cross_nodes(kv, claim, now_s))
+        tokens = claim.remote_tokens
+        await_transfer(cluster, request.index, (REMOTE, claim.node), tokens, cross_nodes(kv, claim, now_s))
         return False
     else:
         finish_staging(kv, claim, now_s)
@@ -155,11 +151,14 @@ def finish_loading(cluster: Cluster, request: Request, at_s: float) -> None:
 
 @compiled
 def release_request(cluster: Cluster, request: Request) -> None:
-    """Give back whatever it holds of transfers, the batch and HBM, in any phase. What it computed stays cached."""
+    """Give back whatever it holds of transfers, the batch and HBM, in any phase.
+
+    What it computed stays cached; but if its client gave up, only the part that other requests share.
+    """
     kv, ledger, status = cluster.kv, cluster.ledgers[request.index], cluster.scheduler.statuses[request.index]
     claim = kv.claims[request.index]
     if ledger.awaits_transfer:
-        ledger.awaits_transfer = False
+        stop_awaiting(cluster, request.index)
         cancel_timer(cluster, TRANSFER_ENDS, request.index)
     if status.phase == DECODING:
         context_tokens = stop_decoding(cluster, request, cluster.instances[status.instance])
@@ -170,7 +169,8 @@ def release_request(cluster: Cluster, request: Request) -> None:
         release(kv, claim, reserved_tokens, last_run, context_tokens)
     elif request.is_admitted:
         computed_tokens = claim.hbm_tokens if status.phase == LOADING else request.computed_tokens
-        release(kv, claim, request.prefill_tokens, claim.own_run, computed_tokens)
+        last_run = claim.shared_run if ledger.timed_out else claim.own_run
+        release(kv, claim, request.prefill_tokens, last_run, computed_tokens)
 
 
 @compiled
@@ -178,12 +178,47 @@ def end_request(cluster: Cluster, request: Request, client_returns_s: float) -> 
     """The one way out, however it ends and whatever it holds. A closed-loop client sends again at the given time."""
     ledger, status = cluster.ledgers[request.index], cluster.scheduler.statuses[request.index]
     if status.phase >= SET_ASIDE:
-        release_request(cluster, request)
-        set_aside(cluster.scheduler, request.index)
-        cluster.instances[status.instance].unfinished_requests -= 1
-        note_load(cluster.router, cluster.instances[status.instance])
+        _leave_instance(cluster, request)
     status.phase = FINISHED if request.generated_tokens == ledger.output_tokens else REJECTED
     request.has_ended, ledger.last_token_s = True, cluster.clock.now_s
     cluster.clock.ended += 1
-    if cluster.clock.is_closed_loop:
-        set_timer(cluster, CLIENT_RETURNS, request.index, client_returns_s)
+    note_end(cluster, request, client_returns_s)
+
+
+@compiled
+def _leave_instance(cluster: Cluster, request: Request) -> None:
+    instance = cluster.instances[cluster.scheduler.statuses[request.index].instance]
+    release_request(cluster, request)
+    set_aside(cluster.scheduler, request.index)
+    instance.unfinished_requests -= 1
+    instance.prompt_tokens -= request.input_tokens
+    note_load(cluster.router, instance)
+
+
+@inlined
+def _time_out(cluster: Cluster, request: Request) -> None:
+    """The client gives up. A step that is under way still takes its time, and the request gets nothing from it."""
+    scheduler, clock, index = cluster.scheduler, cluster.clock, request.index
+    ledger, patience, number = cluster.ledgers[index], cluster.patience[index], scheduler.statuses[index].instance
+    reached_tokens = max(ledger.reached_tokens, request.chunk_tokens and request.computed_tokens + request.chunk_tokens)
+    patience.wasted_tokens += max(0, reached_tokens - ledger.hbm_tokens - ledger.dram_tokens - ledger.nvme_tokens)
+    if not patience.retries:
+        patience.first_sent_s = request.arrival_s
+    ledger.timed_out = True
+    give_back_link(cluster, index)
+    _leave_instance(cluster, request)
+    cluster.workers[number].next_ending_step = 0  # so that the step's end is not mistaken for one that only decodes
+
+    request.is_admitted, request.has_ended, request.chunk_tokens = False, True, 0
+    cluster.instances[number].now_s = clock.now_s
+    scheduler.hooks.after_step(request, cluster.instances[number], scheduler.state)
+    ledger.reached_tokens = ledger.hbm_tokens = ledger.dram_tokens = ledger.nvme_tokens = 0
+    note(cluster, request, clock.now_s)
+    forget_tier(scheduler, index)
+    if patience.retries == clock.retries:
+        end_request(cluster, request, clock.now_s)
+        return
+    request.has_ended, request.memory, request.computed_tokens, request.preemptions = False, 0.0, 0, 0
+    ledger.queue_s = ledger.restore_s = ledger.preempt_s = ledger.prefill_s = 0.0
+    send_at(cluster, request, clock.now_s + min(FIRST_BACKOFF_S * 2.0**patience.retries, LONGEST_BACKOFF_S))
+    patience.retries += 1

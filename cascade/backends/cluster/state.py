@@ -1,6 +1,7 @@
 """Everything that a simulation knows, beyond what the scheduler and the KV manager do."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,15 +9,16 @@ from numpy.typing import NDArray
 from cascade.backends.experiment import Experiment
 from cascade.compiler import Int32, Record, Table, new_table
 from cascade.estimator import believing
-from cascade.kv.state import KvManager, new_kv_manager
+from cascade.kv.state import TIERS, KvManager, new_kv_manager
 from cascade.records import NOBODY, UNPLACED, Instance, PolicyState, Request
 from cascade.scheduler.heap import Rank
 from cascade.scheduler.queues import Scheduler, new_scheduler
 from cascade.scheduler.routing import Router, new_router
+from cascade.traces.playing import SessionPlan, number_turns
 
 # The kinds of timer, in the order in which they fire at one moment. A request has one of each.
-TRANSFER_ENDS, CLIENT_RETURNS, ARRIVES = range(3)
-TIMER_KINDS = 3
+TRANSFER_ENDS, TIMES_OUT, CLIENT_RETURNS, ARRIVES = range(4)
+TIMER_KINDS = 4
 
 
 class Ledger(Record):
@@ -41,6 +43,42 @@ class Ledger(Record):
     nvme_tokens: Int32
     decode_preemptions: Int32
     awaits_transfer: bool
+    timed_out: bool
+    is_unsent: bool
+
+
+class Patience(Record):
+    """What a request's client has given up on so far."""
+
+    first_sent_s: float  # set when it first gives up
+    wasted_tokens: int  # prefilled for nothing
+    retries: int
+
+
+class Transfer(Record):
+    """One that a request waits for, among the others that are waited for on its link."""
+
+    seconds: float  # 0 if it has none
+    kind: Int32
+    owner: Int32
+    ahead: Int32
+    behind: Int32
+
+
+class Turn(Record):
+    think_s: float
+    session: Int32
+    waits: Int32  # replies still to end; or 1 until its session starts, if it waits for none
+    first_follower: Int32  # where those that wait for it are listed
+
+
+class Session(Record):
+    start_s: float
+    client_returns_s: float
+    turns_left: Int32
+    turns_in_flight: Int32
+    is_lost: bool
+    has_client: bool  # a closed-loop client, which has yet to go on to another session
 
 
 class Decode(Record):
@@ -65,11 +103,15 @@ class Worker(Record):
 
 class Clock(Record):
     now_s: float
+    run_s: float
+    timeout_s: float
+    retries: int
     timers: int  # a heap
-    sent: int  # requests that have arrived, or whose arrival has a timer
+    sent: int  # requests, or sessions, that have begun or have a timer to begin
     ended: int
     preempted: int  # in the step being planned, and not yet queued again
     is_closed_loop: bool
+    has_timeouts: bool
     blocking_restore: bool
 
 
@@ -107,6 +149,13 @@ class Cluster(NamedTuple):
     # By request:
     requests: Table[Request]
     ledgers: Table[Ledger]
+    patience: Table[Patience]
+    transfers: Table[Transfer]
+    last_awaited: NDArray[np.int32]  # by link
+    # Empty unless sessions are played:
+    sessions: Table[Session]
+    turns: Table[Turn]  # by request, then one for each session's start, and one to end the last list of followers
+    followers: NDArray[np.int32]
     # By instance:
     instances: Table[Instance]
     workers: Table[Worker]
@@ -121,7 +170,8 @@ def new_cluster(experiment: Experiment) -> Cluster:
     scenario, trace, state = experiment.scenario, experiment.trace, experiment.new_policy_state()
     count, instances = len(trace), scenario.instances
     is_closed_loop, blocking_restore = scenario.concurrency is not None, scenario.blocking_restore
-    arrival_s = np.zeros(count) if is_closed_loop else experiment.arrival_s
+    arrival_s = np.zeros(count) if is_closed_loop or experiment.sessions else experiment.arrival_s
+    session, turn = number_turns(trace)
     requests = new_table(
         Request,
         count,
@@ -134,10 +184,23 @@ def new_cluster(experiment: Experiment) -> Cluster:
         input_tokens=trace.input_tokens,
         prefill_tokens=trace.input_tokens,
         tier=UNPLACED,
+        session=session,
+        turn=turn,
+        **({} if trace.extra is None else {"extra": trace.extra}),
     )
     scheduler = new_scheduler(experiment.hooks, believing(state, scenario.estimator_bias), requests, instances)
     room_for_tokens = experiment.longest_tokens - trace.input_tokens
-    clock = new_table(Clock, 1, timers=NOBODY, is_closed_loop=is_closed_loop, blocking_restore=blocking_restore)
+    clock = new_table(
+        Clock,
+        1,
+        run_s=scenario.run_s or math.inf,
+        timeout_s=scenario.timeout_s or math.inf,
+        retries=scenario.retries,
+        timers=NOBODY,
+        is_closed_loop=is_closed_loop,
+        has_timeouts=scenario.timeout_s is not None,
+        blocking_restore=blocking_restore,
+    )
     return Cluster(
         clock=clock[0],
         scheduler=scheduler,
@@ -149,11 +212,16 @@ def new_cluster(experiment: Experiment) -> Cluster:
             instances=instances,
             block_size=scenario.block_size,
             blocking_restore=blocking_restore,
+            tries=scenario.retries + 1,
         ),
         timers=new_table(Rank, TIMER_KINDS * count),
         preempted=np.zeros(scenario.max_batch_size, np.int32),
         requests=requests,
         ledgers=new_table(Ledger, count, output_tokens=trace.output_tokens, room_for_tokens=room_for_tokens),
+        patience=new_table(Patience, count),
+        transfers=new_table(Transfer, count),
+        last_awaited=np.full((TIERS, instances), NOBODY, np.int32),
+        **_session_tables(experiment.sessions, is_closed_loop),
         instances=scheduler.instances,
         workers=new_table(Worker, instances),
         decodes=new_table(Decode, (instances, scenario.max_batch_size)),
@@ -161,3 +229,26 @@ def new_cluster(experiment: Experiment) -> Cluster:
         recorder=new_table(Recorder, 1)[0],
         events=new_table(Event, 0),
     )
+
+
+def _session_tables(plan: SessionPlan | None, is_closed_loop: bool) -> dict[str, Any]:
+    if plan is None:
+        return {"sessions": new_table(Session, 0), "turns": new_table(Turn, 0), "followers": np.zeros(0, np.int32)}
+    count, sessions = len(plan.session), len(plan.start_s)
+    opening = np.flatnonzero(np.bincount(plan.waits[:, 1], minlength=count) == 0)
+    awaited, followers = np.concatenate([plan.waits, np.column_stack([count + plan.session[opening], opening])]).T
+    rows = count + sessions + 1
+    turns = new_table(
+        Turn,
+        rows,
+        waits=np.bincount(followers, minlength=rows),
+        first_follower=np.cumsum(np.bincount(awaited + 1, minlength=rows)),
+    )
+    turns["think_s"][:count], turns["session"][:count] = plan.think_s, plan.session
+    return {
+        "sessions": new_table(
+            Session, sessions, start_s=plan.start_s, turns_left=np.bincount(plan.session), has_client=is_closed_loop
+        ),
+        "turns": turns,
+        "followers": followers[np.argsort(awaited, kind="stable")].astype(np.int32),
+    }

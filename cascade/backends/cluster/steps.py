@@ -5,18 +5,19 @@ from typing import NamedTuple
 from cascade.backends.cluster import decodes
 from cascade.backends.cluster.bookkeeping import charge_chunk, charge_wait, note
 from cascade.backends.cluster.lifecycle import (
-    await_transfer,
     end_request,
     finish_loading,
     look_up,
     release_request,
     restore_and_enqueue,
 )
-from cascade.backends.cluster.state import Cluster
+from cascade.backends.cluster.restores import await_transfer
+from cascade.backends.cluster.state import TIMES_OUT, Cluster
+from cascade.backends.cluster.timers import cancel_timer
 from cascade.compiler import compiled, compiled_methods, inlined, prefetch
 from cascade.kv.cache import prefetch_path, trim
 from cascade.kv.hbm import count_pins, free_blocks, free_tokens, mark_computed, reserve
-from cascade.kv.state import HBM
+from cascade.kv.state import DRAM, HBM
 from cascade.kv.transfers import has_dram, load, spill_round_trip_s, tokens_from_nvme, write_through
 from cascade.records import NOBODY, RESUMING, Instance, Request
 from cascade.scheduler.planner import plan_step
@@ -83,7 +84,7 @@ class SimulatedEngine(NamedTuple):
         start_prefill(cluster.scheduler, index, loaded_tokens, LOADING)
         note(cluster, request, instance.now_s)
         if loaded_tokens > claim.hbm_tokens and not cluster.clock.blocking_restore:
-            await_transfer(cluster, request, loaded_s)
+            await_transfer(cluster, index, (DRAM, instance.index), loaded_tokens - claim.hbm_tokens, loaded_s)
         else:
             finish_loading(cluster, request, loaded_s)
             worker = cluster.workers[instance.index]
@@ -203,6 +204,8 @@ def _apply_chunk(cluster: Cluster, request: Request, instance: Instance) -> None
             ledger.max_token_gap_s = max(ledger.max_token_gap_s, now_s - ledger.last_token_s)
         else:
             ledger.first_token_s = now_s
+            if cluster.clock.has_timeouts:
+                cancel_timer(cluster, TIMES_OUT, request.index)
         ledger.last_token_s = now_s
         request.generated_tokens += 1
         write_through(kv, claim, claim.own_run, request.prefill_tokens, now_s)

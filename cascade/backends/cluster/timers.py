@@ -3,22 +3,28 @@
 import math
 
 from cascade.backends.cluster.state import Cluster
-from cascade.compiler import compiled
+from cascade.compiler import compiled, inlined
 from cascade.records import NOBODY
 from cascade.scheduler.heap import push, remove
 
 
 @compiled
-def set_timer(cluster: Cluster, kind: int, index: int, due_s: float) -> None:
+def set_timer(cluster: Cluster, kind: int, index: int, at_s: float) -> None:
     """The request's timer of this kind must not be set already."""
     timer = kind * len(cluster.requests) + index
-    cluster.timers[timer].key = due_s
+    cluster.timers[timer].key = at_s
     cluster.clock.timers = push(cluster.timers, cluster.clock.timers, timer)
 
 
 @compiled
 def cancel_timer(cluster: Cluster, kind: int, index: int) -> None:
     cluster.clock.timers = remove(cluster.timers, cluster.clock.timers, kind * len(cluster.requests) + index)
+
+
+@inlined
+def due_s(cluster: Cluster, kind: int, index: int) -> float:
+    """When the timer is due, or last was."""
+    return cluster.timers[kind * len(cluster.requests) + index].key
 
 
 @compiled

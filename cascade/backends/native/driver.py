@@ -10,11 +10,10 @@ from typing import Any
 
 from numba.core import event
 
-from cascade.backends.cluster.bookkeeping import outcomes_of
-from cascade.backends.cluster.lifecycle import send_requests
+from cascade.backends.cluster.bookkeeping import Outcomes, outcomes_of
+from cascade.backends.cluster.clients import send_requests
 from cascade.backends.cluster.state import new_cluster
 from cascade.backends.experiment import Experiment
-from cascade.backends.metrics import Outcomes
 from cascade.backends.native.loop import advance, new_alarms
 from cascade.backends.native.watchers import Watcher
 from cascade.compiler import by_reference
@@ -49,7 +48,7 @@ def run(experiment: Experiment, report: Progress, watcher: Watcher | None = None
         most = watcher.look(cluster, events) if watcher else 4 * events
         events = max(1, min(most, int(events * _SLICE_S / max(slice_s, 1e-6))))
         report(int(cluster.clock.ended))
-    return Outcomes(outcomes_of(cluster), cpu_s)
+    return outcomes_of(cluster, cpu_s)
 
 
 @contextmanager

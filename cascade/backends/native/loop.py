@@ -67,7 +67,7 @@ def _step_end_s(cluster: Cluster, number: int) -> float:
 def _coast(cluster: Cluster, alarms: Table[Alarm], timer_s: float, events: int) -> int:
     """Most steps only decode, end nothing and leave nothing to plan: take a short path. Returns the events left."""
     # Only an arrival can notice such steps, so an instance runs on alone if no arrival can come before the next timer.
-    alone_until_s = -math.inf if cluster.clock.is_closed_loop else timer_s
+    alone_until_s = -math.inf if cluster.clock.is_closed_loop or len(cluster.sessions) else timer_s
     while events > 0 and alarms[1].at_s < timer_s and _only_decodes(cluster, alarms[1].instance):
         number, due_s = alarms[1].instance, alarms[1].at_s
         instance, worker = cluster.instances[number], cluster.workers[number]

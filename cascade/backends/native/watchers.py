@@ -18,7 +18,8 @@ _SAMPLES = 120
 
 
 class Watcher(Protocol):
-    def prepare(self, cluster: Cluster) -> Cluster: ...
+    def prepare(self, cluster: Cluster) -> Cluster:
+        """Start afresh: a run that is short of sessions begins again with more."""
 
     def look(self, cluster: Cluster, events: int) -> int:
         """Called after a slice of so many events. Returns the most that the next slice may have."""
@@ -36,6 +37,7 @@ class EventLog:
         return pl.concat(self._parts)
 
     def prepare(self, cluster: Cluster) -> Cluster:
+        self._parts.clear()
         cluster.recorder.followed, cluster.recorder.from_s, cluster.recorder.until_s = self._settings
         return cluster._replace(events=new_table(Event, _LOG_ROWS))
 
@@ -54,8 +56,6 @@ class Sampler:
 
     def __init__(self, window_s: float) -> None:
         self._window_s = window_s
-        self._rows = [(0.0, 0, 0.0, 0.0, 0.0, 0.0)]
-        self._looked_s = 0.0
 
     @property
     def table(self) -> pl.DataFrame:
@@ -64,6 +64,8 @@ class Sampler:
         return table.with_columns((pl.col(links).diff() / pl.col("time_s").diff()).fill_null(0))
 
     def prepare(self, cluster: Cluster) -> Cluster:
+        self._rows = [(0.0, 0, 0.0, 0.0, 0.0, 0.0)]
+        self._looked_s = 0.0
         return cluster
 
     def look(self, cluster: Cluster, events: int) -> int:

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from cascade.backends.cluster.bookkeeping import Outcomes
 from cascade.backends.experiment import Experiment
-from cascade.backends.metrics import Outcomes
 from cascade.errors import CascadeError
 from cascade.progress import Progress
 

@@ -11,11 +11,10 @@ from vidur.request_generator.base_request_generator import BaseRequestGenerator
 from vidur.scheduler.replica_scheduler.replica_scheduler_registry import ReplicaSchedulerRegistry
 from vidur.simulator import Simulator
 
-from cascade.backends.cluster.bookkeeping import outcomes_of
-from cascade.backends.cluster.lifecycle import send_requests
+from cascade.backends.cluster.bookkeeping import Outcomes, outcomes_of
+from cascade.backends.cluster.clients import send_requests
 from cascade.backends.cluster.state import new_cluster
 from cascade.backends.experiment import Experiment
-from cascade.backends.metrics import Outcomes
 from cascade.backends.vidur.replica import PolicyScheduler, Shared
 from cascade.estimator import attention_pairs, step_s
 from cascade.progress import Progress
@@ -105,7 +104,7 @@ def run(experiment: Experiment, report: Progress) -> Outcomes:
     report(0)
     with blamed(cluster.scheduler.hooks, cluster.scheduler.state):
         simulator.run()
-    return Outcomes(outcomes_of(cluster), time.thread_time() - began_cpu_s)
+    return outcomes_of(cluster, time.thread_time() - began_cpu_s)
 
 
 ReplicaSchedulerRegistry.register(KEY, PolicyScheduler)

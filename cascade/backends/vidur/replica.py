@@ -63,8 +63,13 @@ class Job(Request):  # type: ignore[misc]
         outputs = min(self._ledger.output_tokens, self._ledger.room_for_tokens)
         super().__init__(float(self.record.arrival_s), int(self.record.input_tokens), int(outputs))
         self.index, self._admissions = index, 0
+        self._patience, self._retries = cluster.patience[index], cluster.patience[index].retries
         self._last_token_s: float | None = None
         self._max_token_gap_s = 0.0
+
+    @property
+    def is_given_up(self) -> bool:
+        return bool(self._ledger.timed_out or self._patience.retries != self._retries)
 
     def start_if_just_admitted(self) -> None:
         """After the prefix that is in HBM. Vidur's own restart suits a decode only, and forgets its counts by stage."""
@@ -112,7 +117,7 @@ class PolicyScheduler(BaseReplicaScheduler):  # type: ignore[misc]
         end_step(self._cluster, self._number, batch.completed_at)
         self._decodes = []
         for job in batch.requests:
-            if job.is_prefill_complete:
+            if job.is_prefill_complete and not job.is_given_up:
                 job.note_token(batch.completed_at)
                 if job.completed:
                     self._jobs.pop(job.index).report_times()
@@ -134,7 +139,8 @@ class PolicyScheduler(BaseReplicaScheduler):  # type: ignore[misc]
             return None
         tokens = dict.fromkeys(self._decodes, 1)
         for index in cluster.scheduler.chunks[number, : cluster.scheduler.queues[number].chunks].tolist():
-            job = self._jobs[index] = self._jobs.get(index) or Job(cluster, index)
+            if (job := self._jobs.get(index)) is None or job.is_given_up:
+                job = self._jobs[index] = Job(cluster, index)
             job.start_if_just_admitted()
             tokens[job] = int(job.record.chunk_tokens)
         return Step(self._replica_id, tokens, stall_s=float(cluster.workers[number].compute_from_s - now_s))

@@ -72,7 +72,9 @@ def compiled_hooks(name: str) -> Hooks:
     return _compiled[name]
 
 
-def with_router(hooks: Hooks, router_name: str | None) -> Hooks:
+def with_router(hooks: Hooks, router_name: str | None, default_name: str) -> Hooks:
+    if hooks.route is Policy().route:
+        router_name = router_name or default_name
     return hooks._replace(route=compile_hook("route", ROUTERS[router_name])) if router_name else hooks
 
 

@@ -73,7 +73,7 @@ def expendable_last(request: Request, instance: Instance, state: PolicyState) ->
 @compiled
 def learn_outputs(request: Request, instance: Instance, state: PolicyState) -> None:
     """From requests that have ended, as any server can."""
-    if request.has_ended:
+    if request.has_ended and request.generated_tokens:
         mean = _mean_output_at(request)
         state.memory[mean + 1] = min(state.memory[mean + 1] + 1, _REMEMBERED_OUTPUTS)
         state.memory[mean] += (request.generated_tokens - state.memory[mean]) / state.memory[mean + 1]

@@ -17,7 +17,7 @@ from cascade.scheduler.hooks import (
     RestoreHook,
     SpillHook,
 )
-from cascade.scheduler.routers import prefix_aware
+from cascade.scheduler.routers import load_aware
 
 
 @compiled
@@ -65,7 +65,7 @@ def whenever_it_fits(request: Request, instance: Instance, state: PolicyState) -
 class Policy:
     """One function, called a hook, for each scheduling decision. The defaults are `fcfs`: vLLM with LMCache."""
 
-    route: RankHook = prefix_aware
+    route: RankHook = load_aware
     order: RankHook = first_come
     tier: CountHook = single_tier
     restore: RestoreHook = every_hit

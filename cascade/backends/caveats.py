@@ -1,0 +1,108 @@
+"""Warnings that a run's workload does not show what its reader is likely to think it does."""
+
+import numpy as np
+import polars as pl
+
+from cascade.backends.cluster.clients import LOST_AFTER_S
+from cascade.backends.experiment import Experiment
+
+_NOTABLE_SHARE = 0.01
+_NOTABLE_SPEED_UP = 2
+_TARGETS_TO_BUILD_A_QUEUE = 10
+_YOUNG_PROMPTS = 0.8  # of the trace's mean length
+_LONG_GAP_S = 3600
+
+
+def workload_caveats(experiment: Experiment, requests: pl.DataFrame) -> dict[str, str]:
+    """By their keys in a provenance."""
+    found = {
+        "played_open": _played_open(experiment),
+        "no_sessions": _no_sessions(experiment),
+        "idle_clients": _idle_clients(experiment),
+        "young_sessions": _young_sessions(experiment, requests),
+        "short_window": _short_window(experiment),
+        "long_prompts": _long_prompts(experiment),
+    }
+    return {key: message for key, message in found.items() if message}
+
+
+def _has_later_turns(experiment: Experiment) -> bool:
+    conversation = experiment.trace.conversation
+    return conversation is not None and len(np.unique(conversation)) < len(conversation)
+
+
+def _played_open(experiment: Experiment) -> str | None:
+    if experiment.sessions or not _has_later_turns(experiment):
+        return None
+    return (
+        "The trace has sessions, but is played open: a turn can be sent before the reply that it follows has ended. "
+        "Set arrivals to sessions (--arrivals sessions) to make each turn wait."
+    )
+
+
+def _no_sessions(experiment: Experiment) -> str | None:
+    if not experiment.sessions or len(experiment.sessions.waits) or experiment.trace.conversation is not None:
+        return None
+    return (
+        "The trace names no sessions, so each request is played as a session of one turn. "
+        "If it has a column of session ids, name that, as in --trace-columns session=NAME."
+    )
+
+
+def _idle_clients(experiment: Experiment) -> str | None:
+    scenario, plan = experiment.scenario, experiment.sessions
+    if not (plan and scenario.concurrency) or scenario.run_s:
+        return None
+    if scenario.concurrency > len(plan.start_s):
+        return (
+            f"The trace has only {len(plan.start_s):,} sessions, so fewer run at once than concurrency asks for. "
+            "Set run_s, and they are drawn again for that long."
+        )
+    if (gap_s := plan.think_s.max()) > _LONG_GAP_S:
+        return (
+            f"Sessions pause for up to {gap_s / 3600:.1f} hours between turns, and the run lasts until the last one "
+            "ends, so the cluster is lightly loaded for much of it. Set run_s, and cap the pauses with max_gap_s."
+        )
+    return None
+
+
+def _young_sessions(experiment: Experiment, requests: pl.DataFrame) -> str | None:
+    if not experiment.scenario.run_s:
+        return None
+    played_tokens = requests.filter(~pl.col("warmup"))["input_tokens"].to_numpy().mean()
+    if played_tokens >= _YOUNG_PROMPTS * (all_tokens := experiment.trace.input_tokens.mean()):
+        return None
+    return (
+        f"The run saw mostly the early turns of its sessions: their prompts have {played_tokens:,.0f} tokens on "
+        f"average, and the trace's {all_tokens:,.0f}. That flatters the cluster. Lengthen run_s, and set warmup_s."
+    )
+
+
+def _short_window(experiment: Experiment) -> str | None:
+    scenario, trace = experiment.scenario, experiment.trace
+    if experiment.sessions or not (scenario.load or scenario.qps):
+        return None
+    window_s = experiment.arrival_s[-1]
+    needed_s = min(LOST_AFTER_S, _TARGETS_TO_BUILD_A_QUEUE * max(each.ttft_s for each in experiment.targets.values()))
+    if window_s >= needed_s or trace.duration_s <= _NOTABLE_SPEED_UP * window_s:
+        return None
+    return (
+        f"{'load' if scenario.load else 'qps'} shrinks {trace.duration_s:,.0f} s of the trace to {window_s:.3g} s, "
+        "which is too short for a queue to build, so the cluster may not sustain this rate. Play a longer trace."
+    )
+
+
+def _long_prompts(experiment: Experiment) -> str | None:
+    trace, limit = experiment.trace, experiment.longest_tokens
+    tokens = trace.input_tokens + trace.output_tokens
+    if (share := np.mean(tokens > limit)) < _NOTABLE_SHARE:
+        return None
+    if limit < experiment.scenario.max_model_len:
+        bound, remedy = "an instance's HBM", "Raise tensor_parallel, or choose a model with a smaller KV cache"
+    else:
+        bound, remedy = "max_model_len", f"If the model allows it, set --max-model-len {tokens.max()}"
+    ends_sessions = ", and each ends its session" if experiment.sessions else ""
+    return (
+        f"{share:.0%} of the trace's requests are longer than {bound} allows, which is {limit:,} tokens. "
+        f"They are rejected{ends_sessions}. {remedy}."
+    )
