@@ -12,11 +12,11 @@ from cascade.charts.labels import count, duration
 from cascade.charts.rendering import policy_colour
 from cascade.charts.tables import Page, Row
 
-STATES = ("queue", "queue in Tier-2", "restore to DRAM", "restore to HBM", "preempted", "prefill", "decode")
-QUEUE, QUEUE_IN_TIER_2, TO_DRAM, TO_HBM, PREEMPTED, PREFILL, DECODE = STATES
+STATES = ("queue", "queue in Tier-2", "restore to DRAM", "restore to HBM", "preempted", "prefill", "decode", "back-off")
+QUEUE, QUEUE_IN_TIER_2, TO_DRAM, TO_HBM, PREEMPTED, PREFILL, DECODE, BACK_OFF = STATES
 
 _WIDTH = 640
-_COLOURS = ("#BBBBBB", "#666666", "#E69F00", "#F0E442", "#CC79A7", "#0072B2", "#009E73")
+_COLOURS = ("#BBBBBB", "#666666", "#E69F00", "#F0E442", "#CC79A7", "#0072B2", "#009E73", "#D55E00")
 _MOST_POINTS = 400
 _MOST_SERVED = 8
 _CAUSES = {
@@ -68,7 +68,13 @@ def verdict(row: dict[str, Any]) -> str:
     if row["cause"] == "rejected":
         when = f"after {row['generated_tokens']:,} tokens" if row["generated_tokens"] else "on arrival"
         return f"It was rejected {when}, for not fitting in HBM or the context limit."
-    first = f"Its first token came after {duration(row['ttft_s'])}, against a target of {duration(row['ttft_slo_s'])}."
+    if row["cause"] == "unsent":
+        return "It was never sent, because an earlier turn of its session was lost."
+    tries = f" in {row['retries'] + 1} tries" if row.get("retries") else ""
+    if row["cause"] == "timeout":
+        return f"Its client gave up after {duration(row['end_s'] - row['arrival_s'])}{tries}, with no first token."
+    first = f"Its first token came after {duration(row['ttft_s'])}{tries}, against a target of "
+    first += f"{duration(row['ttft_slo_s'])}."
     if row["cause"] == "tpot":
         return f"{first} But the rest took {duration(row['tpot_s'])} each, against {duration(row['tpot_slo_s'])}."
     return f"{first} {_CAUSES.get(row['cause'], 'It met its SLO.')}"

@@ -6,6 +6,7 @@ from typing import Any
 from cascade.errors import printable
 from cascade.result import CAVEATS, RunRecord
 from cascade.scenario import Scenario
+from cascade.traces.sessions import DECODE_TOKENS_PER_S, PREFILL_TOKENS_PER_S
 
 
 def percent(fraction: float) -> str:
@@ -70,6 +71,11 @@ def setting(result: RunRecord) -> str:
 def assumptions(provenance: dict[str, Any], is_stand_in: bool) -> list[str]:
     notes = [f"This is a {STAND_IN} modelled on the paper's, not recorded traffic."] if is_stand_in else []
     notes += [f"The trace reader {note}." for note in provenance["trace_notes"]]
+    if replies := provenance.get("assumed_think_times"):
+        notes.append(
+            f"The log does not say when {replies:,} replies ended, so the think times after them assume "
+            f"{PREFILL_TOKENS_PER_S:,} prompt tokens and {DECODE_TOKENS_PER_S} output tokens a second."
+        )
     if provenance["assumed_figures"] and "live" not in provenance:
         notes.append(f"Assumed hardware figures: {', '.join(provenance['assumed_figures'])}.")
     return notes + [provenance[caveat] for caveat in CAVEATS if caveat in provenance]

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import polars as pl
+
 from cascade.charts.labels import (
     assumptions,
     count,
@@ -29,7 +31,7 @@ _MOST_CLASSES = 8
 
 def page_of(results: Sequence[RunRecord]) -> Page:
     policies = [result.summary["policy"] for result in results]
-    return Page(_heading(results[0]), policies, _sections(results), _notes(results[0]))
+    return Page(_heading(results[0]), policies, _sections(results), _notes(results))
 
 
 def _is_served(result: RunRecord) -> bool:
@@ -38,7 +40,11 @@ def _is_served(result: RunRecord) -> bool:
 
 def _heading(result: RunRecord) -> list[str]:
     scenario, summary = result.scenario, result.summary
-    if scenario.concurrency:
+    if scenario.arrivals == "sessions":
+        load = f"in {summary['sessions']:,} sessions"
+        load += f", {scenario.concurrency:,} at a time" if scenario.concurrency else ""
+        load += f", over {duration(summary['window_s'])}" + (f" (load {scenario.load:g})" if scenario.load else "")
+    elif scenario.concurrency:
         load = f"from {scenario.concurrency:,} closed-loop clients"
     else:
         load = f"at {summary['requests'] / summary['window_s']:,.3g} a second"
@@ -67,7 +73,14 @@ def _sections(results: Sequence[RunRecord]) -> list[list[Row]]:
         rates = [row(f"  {name}", percent, f"violation_rate_by_{group}", name) for name in names[:_MOST_CLASSES]]
         return [row(f"Jain's index, by {group}", index, f"jain_index_by_{group}"), *rates] if len(names) > 1 else []
 
-    first = summaries[0]
+    def worst_class() -> list[Row]:
+        worst = [max(summary["violation_rate_by_class"].items(), key=lambda item: item[1]) for summary in summaries]
+        return [
+            Row("Worst class", [name if rate else "–" for name, rate in worst]),
+            Row("  its violations", [percent(rate) for _, rate in worst]),
+        ]
+
+    first, scenario = summaries[0], results[0].scenario
     baseline = first["goodput_tokens_per_s"] if len(results) > 1 else 0
     causes = {
         cause: [summary["violations_by_cause"].get(cause, 0) for summary in summaries]
@@ -83,7 +96,19 @@ def _sections(results: Sequence[RunRecord]) -> list[list[Row]]:
         [
             row("SLO violations", percent, "violation_rate"),
             *(Row(f"  cause: {cause}", list(map(count, counts))) for cause, counts in causes.items() if any(counts)),
+            *worst_class(),
         ],
+        [
+            row("Lost", percent, "lost_rate"),
+            *([row("Retries", count, "retries")] if scenario.retries else []),
+            *([row("Prefill wasted, tokens", count, "wasted_tokens")] if scenario.timeout_s else []),
+        ],
+        [
+            row("Sessions with a miss", percent, "session_violation_rate"),
+            row("Session length, mean", duration, "session_mean_s"),
+        ]
+        if "sessions" in first
+        else [],
         [
             row("Jain's index, by length", index, "jain_index"),
             *(
@@ -95,8 +120,10 @@ def _sections(results: Sequence[RunRecord]) -> list[list[Row]]:
         by_group("tenant"),
         [
             row("TTFT, p50", duration, "ttft_p50_s"),
+            *_p90_rows(results, "ttft"),
             row("TTFT, p99", duration, "ttft_p99_s"),
             row("TPOT, mean", duration, "tpot_mean_s"),
+            *_p90_rows(results, "tpot"),
             row("TPOT, p99", duration, "tpot_p99_s"),
         ],
         [
@@ -113,8 +140,25 @@ def _sections(results: Sequence[RunRecord]) -> list[list[Row]]:
     return [section for section in sections if section]
 
 
-def _notes(result: RunRecord) -> list[str]:
-    provenance, summary = result.provenance, result.summary
+def _p90_rows(results: Sequence[RunRecord], metric: str) -> list[Row]:
+    """Class by class, since each has its own target."""
+    targets = results[0].provenance["slo"]
+    p90 = pl.col(f"{metric}_s").quantile(0.9, "linear")
+    by_result = [
+        dict(each.requests.filter(~pl.col("warmup")).group_by("class").agg(p90).iter_rows()) for each in results
+    ]
+    rows = [
+        Row(
+            f"{f'  {name}' if len(targets) > 1 else f'{metric.upper()}, p90'} (target {duration(slo[f'{metric}_s'])})",
+            ["–" if p90_s.get(name) is None else duration(p90_s[name]) for p90_s in by_result],
+        )
+        for name, slo in list(targets.items())[:_MOST_CLASSES]
+    ]
+    return [Row(f"{metric.upper()}, p90", [""] * len(results)), *rows] if len(targets) > 1 else rows
+
+
+def _notes(results: Sequence[RunRecord]) -> list[str]:
+    provenance, summary = results[0].provenance, results[0].summary
     targets = [
         f"{name} {duration(slo['ttft_s'])} and {duration(slo['tpot_s'])}" for name, slo in provenance["slo"].items()
     ]
@@ -125,6 +169,11 @@ def _notes(result: RunRecord) -> list[str]:
         notes.append(f"Only the {_MOST_CLASSES} busiest tenants are listed; Jain's index is over them all.")
     if summary["skipped"]:
         notes.append(f"Rows of the trace skipped for having no input or no output: {summary['skipped']:,}.")
+    if any(result.summary.get("lost_rate") for result in results):
+        notes.append(
+            "Lost requests were rejected, timed out, had a first token later than both 60 s and three times its "
+            "target, or were never sent because their session was lost. Latencies are of those that were served."
+        )
     return notes + assumptions(provenance, summary["stand_in"])
 
 

@@ -92,7 +92,7 @@ def _instances_needed(setup: Setup, model: str, trace: str) -> float:
         reference = scenario.replace(trace="mixed")
     else:  # without the overrides, which were chosen to suit another model
         reference = Scenario(trace="mixed", model=_REFERENCE_MODEL, duration_s=scenario.duration_s)
-        reference = reference.replace(paper_traces=scenario.paper_traces)
+        reference = reference.replace(paper_traces=scenario.paper_traces, default_router=scenario.default_router)
     share = 1.0 if reference == scenario else offered_work(scenario) / offered_work(reference)
     return float(sizes[reference.model] * share)
 

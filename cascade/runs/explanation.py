@@ -7,14 +7,24 @@ import polars as pl
 
 from cascade.backends.experiment import prepare
 from cascade.backends.native.watchers import EventLog
-from cascade.charts.explanation import DECODE, PREEMPTED, PREFILL, QUEUE, QUEUE_IN_TIER_2, TO_DRAM, TO_HBM, Explanation
+from cascade.charts.explanation import (
+    BACK_OFF,
+    DECODE,
+    PREEMPTED,
+    PREFILL,
+    QUEUE,
+    QUEUE_IN_TIER_2,
+    TO_DRAM,
+    TO_HBM,
+    Explanation,
+)
 from cascade.charts.labels import setting
 from cascade.errors import CascadeError
 from cascade.progress import Progress
 from cascade.records import TIER_2
 from cascade.result import RunRecord
 from cascade.runs.execution import run_experiment
-from cascade.scheduler.queues import LOADING, PREFILLING, STAGING
+from cascade.scheduler.queues import LOADING, PREFILLING, SET_ASIDE, STAGING
 
 
 def explain(result: RunRecord, request: int, against: str | None, report: Progress) -> Explanation:
@@ -34,12 +44,15 @@ def explain(result: RunRecord, request: int, against: str | None, report: Progre
 def _under(
     policy: str | None, result: RunRecord, index: int, report: Progress, other: Explanation | None
 ) -> Explanation:
-    log = EventLog(followed=index)
+    shown, followed = index, int(_trace_rows(result.requests)[index])
+    log = EventLog(followed=followed)
     result = play_again(result, log, report, policy)
-    row, events = result.requests.row(index, named=True), log.table
+    if (found := _trace_rows(result.requests).index_of(followed)) is None:
+        raise CascadeError(f"Under {policy}, request {shown:,} does not come due within run_s. Choose an earlier one.")
+    index, row, events = found, result.requests.row(found, named=True), events_by_row(log, result.requests)
     own = events.filter(request=index)
     timeline = timelines(own, result.requests)
-    first_token_s = row["arrival_s"] + (row["ttft_s"] or 0)
+    first_token_s = row["end_s"] if row["ttft_s"] is None else row["arrival_s"] + row["ttft_s"]
 
     budget = own.filter(pl.col("from_s") < first_token_s).select(
         pl.col("from_s").alias("time_s") - row["arrival_s"], "budget_left_s"
@@ -61,8 +74,20 @@ def _under(
     )
     timeline = timeline.select("state", pl.col("start_s", "end_s") - row["arrival_s"])
     return Explanation(
-        index, result.scenario.policy, setting(result), row, timeline, budget, served.hstack(about), other
+        shown, result.scenario.policy, setting(result), row, timeline, budget, served.hstack(about), other
     )
+
+
+def _trace_rows(requests: pl.DataFrame) -> pl.Series:
+    return requests.get_column("trace_row", default=pl.int_range(len(requests), eager=True))
+
+
+def events_by_row(log: EventLog, requests: pl.DataFrame) -> pl.DataFrame:
+    """The engine numbers requests as the trace does, and a session's turns arrive in another order."""
+    if "trace_row" not in requests:
+        return log.table
+    rows = pl.int_range(len(requests), dtype=pl.Int32, eager=True)
+    return log.table.with_columns(pl.col("request").replace_strict(requests["trace_row"], rows))
 
 
 def play_again(result: RunRecord, log: EventLog, report: Progress, policy: str | None = None) -> RunRecord:
@@ -93,6 +118,8 @@ def timelines(events: pl.DataFrame, requests: pl.DataFrame) -> pl.DataFrame:
     afterwards = (
         pl.when(is_chunk & (column("remaining_tokens") == 0))
         .then(pl.lit(DECODE))
+        .when(phase == SET_ASIDE)
+        .then(pl.lit(BACK_OFF))
         .when((column("preemptions") > 0) & (phase != PREFILLING))
         .then(pl.lit(PREEMPTED))
         .when(phase.is_in([STAGING, LOADING]))
@@ -103,7 +130,11 @@ def timelines(events: pl.DataFrame, requests: pl.DataFrame) -> pl.DataFrame:
     events = events.with_row_index().with_columns(next_s=column("from_s").shift(-1).over("request").fill_null(ends_s))
     keys = ("request", "instance")
     chunks = events.filter(is_chunk).select(
-        *keys, order=2 * column("index"), state=pl.lit(PREFILL), start_s="from_s", end_s="until_s"
+        *keys,
+        order=2 * column("index"),
+        state=pl.lit(PREFILL),
+        start_s="from_s",
+        end_s=pl.min_horizontal("until_s", "next_s"),  # its client may give up within the step
     )
     between = events.select(*keys, order=2 * column("index") + 1, state=afterwards, start_s="until_s", end_s="next_s")
     return (

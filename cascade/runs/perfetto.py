@@ -13,7 +13,7 @@ from cascade.charts.labels import setting
 from cascade.errors import CascadeError
 from cascade.progress import Progress
 from cascade.result import RunRecord
-from cascade.runs.explanation import play_again, timelines
+from cascade.runs.explanation import events_by_row, play_again, timelines
 
 _MOST_SLICES = 2_000_000
 _SHOWN = ("class", "input_tokens", "output_tokens", "ttft_s", "ttft_slo_s", "budget_s", "cause")
@@ -30,7 +30,8 @@ def export(result: RunRecord, path: storage.PathLike, start_s: float, end_s: flo
             "Choose a start within the run, and a later end."
         )
     log = EventLog(from_s=start_s, until_s=end_s)
-    requests, events = play_again(result, log, report).requests, log.table
+    requests = play_again(result, log, report).requests
+    events = events_by_row(log, requests)
 
     def within(table: pl.DataFrame) -> pl.DataFrame:
         overlapping = table.filter(pl.col("end_s") > start_s, pl.col("start_s") < end_s)

@@ -14,6 +14,8 @@ def load_aware(request: Request, instance: Instance, state: PolicyState) -> tupl
     prefill_token_s = state.by_tokens_s[TABLE_TOKENS] / TABLE_TOKENS + state.mixed.prefill_token_s
     step_s = instance.unfinished_requests * (prefill_token_s + state.decode_only.decode_sequence_s)
     step_s += instance.prompt_tokens * state.decode_only.decode_context_s
+    without_a_slot = max(0, instance.unfinished_requests + 1 - state.max_batch_size)
+    step_s += state.by_tokens_s[1] * without_a_slot / state.max_batch_size
     tokens, requests = prefix_aware(request, instance, state)
     return tokens + int(SHARED_STEPS * step_s / prefill_token_s), requests
 

@@ -200,8 +200,8 @@ def fingerprint(requests):
     return [zlib.crc32(json.dumps(requests.select(COUNTS).rows()).encode()), float((weights * times_s).sum())]
 
 
-def results(name, policies):
-    fields = SCENARIOS[name]
+def results(name, policies, **more):
+    fields = SCENARIOS[name] | more
     if name == "mooncake":
         fields = {**fields, "trace": Path(os.environ["CASCADE_REFERENCE_DATA"], "traces/mooncake_conversation.jsonl")}
     with warnings.catch_warnings(action="ignore", category=cascade.CascadeWarning):

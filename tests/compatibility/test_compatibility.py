@@ -53,7 +53,7 @@ def test_every_policy_gives_the_results_of_the_release(scenario, request):
         request.getfixturevalue("reference_data")
     released = RELEASE["results"][scenario]
     expected = {policy: [counts, pytest.approx(times_s, rel=1e-11)] for policy, (counts, times_s) in released.items()}
-    assert public_surface.results(scenario, released) == expected
+    assert public_surface.results(scenario, released, default_router="prefix-aware") == expected
 
 
 def completed_on(hardware, **fields):
