@@ -42,7 +42,7 @@ def test_it_is_frozen_and_replace_validates():
         ({"model": "llama3.1-7b"}, "Did you mean 'llama3.1-8b'"),
         ({"hardware": "H100"}, "Did you mean 'h100'"),
         ({"trace": "mixd"}, "Did you mean 'mixed'"),
-        ({"router": "zzz"}, "Choose from: prefix-aware, round-robin, least-loaded"),
+        ({"router": "zzz"}, "Choose from: load-aware, prefix-aware, round-robin, least-loaded"),
         ({"slo": {"default": {"ttft": 1}}}, "Did you mean 'ttft_s'"),
         ({"slo": {"default": {"ttft_s": -1}}}, "slo.default.ttft_s: should be greater than 0, not -1"),
         ({"load": 1, "qps": 2}, "at most one of load, qps and concurrency"),

@@ -15,6 +15,7 @@ def by_tournament_and_by_scoring_all(scenario, monkeypatch):
         yield cascade.simulate(scenario).requests
 
 
+@pytest.mark.filterwarnings("ignore::cascade.errors.CascadeWarning")
 @pytest.mark.parametrize("router", ROUTERS)
 def test_the_tournament_picks_the_instance_that_scoring_them_all_would(router, tmp_path, monkeypatch):
     small = [random_case(seed, "cascade", tmp_path)[1] for seed in range(12)]
@@ -24,6 +25,35 @@ def test_the_tournament_picks_the_instance_that_scoring_them_all_would(router, t
         assert_frame_equal(searched, scored, check_exact=True)
     assert scored["instance"].n_unique() == 70
     assert scored["hbm_tokens"].sum() > 0
+
+
+def one_hot_prefix(saved):
+    rows = (f"{at / 10},{8232 + at % 50},{500 + at % 100},system,8192" for at in range(300))
+    return saved("\n".join(["arrival_s,input_tokens,output_tokens,prefix_id,prefix_tokens", *rows]))
+
+
+@pytest.mark.parametrize("fields", [{}, {"model": "llama3-70b", "max_batch_size": 12}], ids=["contexts", "slots"])
+def test_one_hot_prefix_does_not_leave_instances_idle(fields, saved):
+    scenario = cascade.Scenario(trace=one_hot_prefix(saved), instances=4, policy="fcfs", **fields)
+    result, papers = (cascade.simulate(scenario.replace(router=router)) for router in (None, "prefix-aware"))
+    assert papers.requests["instance"].n_unique() < 4
+    assert papers.summary["violation_rate"] > 0.3
+    assert result.requests["instance"].value_counts()["count"].min() > 50
+    assert result.summary["violation_rate"] < 0.02
+    assert result.summary["prefix_hit_rate"] > 0.97
+
+
+def test_the_default_router_stands_in_only_for_a_policy_without_its_own():
+    scenario = cascade.Scenario(duration_s=60, default_router="round-robin")
+    for policy, has_its_own in {"sjf": False, "cascade-plus": True}.items():
+        instances = cascade.simulate(scenario.replace(policy=policy)).requests["instance"].to_list()
+        assert (instances != [at % 9 for at in range(len(instances))]) == has_its_own
+
+
+def test_a_scenario_that_was_saved_under_the_papers_router_keeps_it():
+    assert cascade.Scenario.from_yaml("format_version: 1\nrouter: null").default_router == "prefix-aware"
+    assert cascade.Scenario.from_yaml("instances: 4").default_router == "load-aware"
+    assert cascade.Scenario.from_yaml(cascade.Scenario().to_yaml()).default_router == "load-aware"
 
 
 def always_the_last(request, instance, state):
