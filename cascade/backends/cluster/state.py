@@ -136,6 +136,7 @@ class Recorder(Record):
     from_s: float
     until_s: float
     events: int  # written, or lost for lack of room
+    pause_s: float  # a watcher wants to look just before this time; infinite again once the engine has stopped there
 
 
 class Cluster(NamedTuple):
@@ -226,7 +227,7 @@ def new_cluster(experiment: Experiment) -> Cluster:
         workers=new_table(Worker, instances),
         decodes=new_table(Decode, (instances, scenario.max_batch_size)),
         growth=np.zeros((instances, scenario.block_size), np.int32),
-        recorder=new_table(Recorder, 1)[0],
+        recorder=new_table(Recorder, 1, pause_s=np.inf)[0],
         events=new_table(Event, 0),
     )
 

@@ -32,19 +32,23 @@ def new_alarms(instances: int) -> Any:
 
 @compiled_without_gil
 def advance(cluster: Cluster, alarms: Table[Alarm], events: int) -> None:
-    """Handle this many events, or all that are left."""
+    """Handle this many events, or all that are left, or all that come before a watcher's pause."""
+    pause_s = cluster.recorder.pause_s
     while events > 0 and cluster.clock.ended < len(cluster.requests):
-        timer_s = next_timer_s(cluster)
+        timer_s = min(next_timer_s(cluster), pause_s)
         events = _coast(cluster, alarms, timer_s, events) - 1
         now_s, number = alarms[1].at_s, alarms[1].instance
         if now_s < timer_s:
             if cluster.workers[number].is_stepping:
                 end_step(cluster, number, now_s)
             _set_alarm(alarms, number, _step_end_s(cluster, number) if start_step(cluster, number, now_s) else math.inf)
-        elif timer_s < math.inf:
+        elif timer_s < pause_s:
             number = fire_timer(cluster)
             if number != NOBODY and alarms[len(alarms) // 2 + number].at_s == math.inf:
                 _set_alarm(alarms, number, timer_s)
+        elif pause_s < math.inf:
+            cluster.recorder.pause_s = math.inf
+            return
         else:
             raise RuntimeError("Requests remain but nothing is due. This is a bug in Cascade.")
 
