@@ -20,6 +20,8 @@ LAYER_PROFILE = "layers"  # and of one imported from times by layer
 
 STAND_INS, BAILIAN = "stand-ins", "bailian"  # what the paper's traces may be made of, besides four files
 
+AGENTIC = "agentic"  # a synthetic trace of agents' sessions, which is not one of the paper's
+
 PAPER_POLICIES = ("fcfs", "edf", "sjf", "cascade")
 
 # Kept apart from the policies themselves, so that checking a scenario does not load the compiler.
@@ -34,11 +36,16 @@ def shipped(name: str) -> Any:
 
 
 def trace_names() -> list[str]:
+    """The paper's ten traces."""
     return [*shipped("paper")["classes"], *shipped("paper")["mixtures"]]
 
 
 def public_trace_names() -> list[str]:
     return list(shipped("public_traces"))
+
+
+def all_trace_names() -> list[str]:
+    return [*trace_names(), AGENTIC, *public_trace_names()]
 
 
 def is_resampled(name: str) -> bool:
@@ -50,7 +57,9 @@ def is_drawn(trace: object, paper_traces: object) -> bool:
     """Whether a seed changes the requests that a scenario's `trace` names."""
     if isinstance(trace, Mapping):
         return any(is_drawn(part, paper_traces) for part in trace.values())
-    return isinstance(trace, str) and trace in trace_names() and (paper_traces == STAND_INS or is_resampled(trace))
+    if not isinstance(trace, str):
+        return False
+    return trace == AGENTIC or (trace in trace_names() and (paper_traces == STAND_INS or is_resampled(trace)))
 
 
 def check_paper_traces(paper_traces: object) -> None:

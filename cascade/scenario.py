@@ -116,6 +116,9 @@ class Scenario(Settings):
         None, gt=0, le=1e9, description="Sessions keep starting for this long, and no turn is sent after it."
     )
     max_gap_s: Real | None = Field(None, ge=0, description="Caps the think and tool time before a session's turn.")
+    ramp_s: Real | None = Field(
+        None, ge=0, description="With concurrency, the first sessions start one by one over this much of the warm-up."
+    )
     timeout_s: Real | None = Field(
         None, gt=0, le=1e9, description="A client gives up after this long without a first token."
     )
@@ -281,11 +284,13 @@ class Scenario(Settings):
     def _consistent(self) -> Self:
         if len(given := [name for name in LOAD_FIELDS if getattr(self, name) is not None]) > 1:
             raise ValueError(f"Give at most one of load, qps and concurrency, not {' and '.join(given)}.")
-        for name in ("run_s", "max_gap_s"):
+        for name in ("run_s", "max_gap_s", "ramp_s"):
             if getattr(self, name) is not None and self.arrivals != "sessions":
                 raise ValueError(f"{name} applies only to sessions. Set arrivals to sessions, or leave {name} unset.")
         if self.run_s and self.warmup_s >= self.run_s:
             raise ValueError(f"warmup_s ({self.warmup_s:g}) must be less than run_s ({self.run_s:g}).")
+        if self.ramp_s and self.ramp_s > self.warmup_s:
+            raise ValueError(f"The cluster is lightly loaded during ramp_s. Set warmup_s to at least {self.ramp_s:g}.")
         if self.retries and self.timeout_s is None:
             raise ValueError("A client retries only after it gives up, so retries needs a timeout_s.")
         if self.chunk_size < self.max_batch_size:
@@ -376,7 +381,7 @@ def _name_or_path(value: object, kind: str, info: ValidationInfo) -> str:
     if not isinstance(value, str):
         raise ValueError(f"{info.field_name}: should be a name or a path, not {type(value).__name__}.")
     known = {
-        "trace": [*catalog.trace_names(), *catalog.public_trace_names()],
+        "trace": catalog.all_trace_names(),
         "model": catalog.model_names(),
         "hardware": catalog.hardware_names(),
     }[kind]

@@ -17,7 +17,7 @@ from cascade.scenario import Scenario, Slo, loading_arguments, played, selected
 from cascade.scheduler.hooks import Hooks, described, is_built_in
 from cascade.scheduler.policies import compiled_hooks, with_router
 from cascade.traces.loading import load_trace
-from cascade.traces.playing import SessionPlan, copies_to_last, plan_sessions, repeated
+from cascade.traces.playing import SessionPlan, copies_to_last, plan_sessions, ramped, repeated
 from cascade.traces.prefix_tree import Integers
 from cascade.traces.trace import DEFAULT_CLASS, Trace, with_lengths_scaled
 
@@ -49,6 +49,7 @@ class Experiment:
     def with_more_sessions(self) -> "Experiment":
         assert self.sessions
         plan = _repeated(self.sessions, 2 * self.sessions.copies)
+        plan = ramped(plan, self.scenario.concurrency, self.scenario.ramp_s)
         return replace(self, trace=plan.trace, arrival_s=plan.start_s[plan.session], sessions=plan)
 
     @property
@@ -123,7 +124,8 @@ def assemble(scenario: Scenario, whole_trace: Trace, deployment: Deployment) -> 
 def _plan(scenario: Scenario, whole_trace: Trace) -> SessionPlan:
     trace = selected(scenario, whole_trace)
     plan = plan_sessions(trace, load=scenario.load, qps=scenario.qps, max_gap_s=scenario.max_gap_s)
-    return _repeated(plan, copies_to_last(plan, scenario.run_s, scenario.concurrency)) if scenario.run_s else plan
+    plan = _repeated(plan, copies_to_last(plan, scenario.run_s, scenario.concurrency)) if scenario.run_s else plan
+    return ramped(plan, scenario.concurrency, scenario.ramp_s)
 
 
 def _repeated(plan: SessionPlan, copies: int) -> SessionPlan:

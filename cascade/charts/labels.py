@@ -69,7 +69,7 @@ def setting(result: RunRecord) -> str:
 
 
 def assumptions(provenance: dict[str, Any], is_stand_in: bool) -> list[str]:
-    notes = [f"This is a {STAND_IN} modelled on the paper's, not recorded traffic."] if is_stand_in else []
+    notes = [f"This is a {STAND_IN} made from a few statistics, not recorded traffic."] if is_stand_in else []
     notes += [f"The trace reader {note}." for note in provenance["trace_notes"]]
     if replies := provenance.get("assumed_think_times"):
         notes.append(

@@ -27,14 +27,14 @@ _HEADINGS = {
 WORKLOAD_FIELDS = (
     *LOADING_FIELDS,
     *("load", "qps", "concurrency", "start_s", "duration_s", "sample", "length_scale", "warmup_s"),
-    *("arrivals", "run_s", "max_gap_s", "timeout_s", "retries"),
+    *("arrivals", "run_s", "max_gap_s", "ramp_s", "timeout_s", "retries"),
 )
 ScenarioFile = Annotated[
     Path | None, typer.Argument(metavar="[SCENARIO.yaml]", help="A scenario file. Flags override its fields.")
 ]
 _NAMES = {"model": catalog.model_names, "hardware": catalog.hardware_names}
 TRACE_HELP = (
-    f"A trace file, or a name: {', '.join([*catalog.trace_names(), *catalog.public_trace_names()])}. "
+    f"A trace file, or a name: {', '.join(catalog.all_trace_names())}. "
     "If you give several, each becomes a class of requests."
 )
 _REPEATED = {

@@ -10,6 +10,7 @@ from typing import Any
 from cascade import cache, catalog
 from cascade.errors import CascadeError, CascadeWarning, unknown_name
 from cascade.traces import mixing, public
+from cascade.traces.agentic import agentic
 from cascade.traces.assembly import Reading
 from cascade.traces.formats.cascade_parquet import holds_synthetic_trace
 from cascade.traces.formats.table import PER_SECOND, role_and_unit
@@ -49,8 +50,8 @@ def load_trace(
     source, paper_traces = _plain(source), _plain(paper_traces)
     if isinstance(source, Trace):
         return source
-    if _is_paper_trace(source) and paper_traces == catalog.STAND_INS:
-        return stand_in(source, seed)
+    if _is_built_in(source) and _parts(source, paper_traces) is None:
+        return _synthesized(source, seed)
     trace = _load(source, reading, paper_traces, seed)
     if not _is_named(source) or not _is_named(paper_traces):
         return trace
@@ -70,7 +71,7 @@ def checksum_of(
 ) -> str | None:
     """The checksum of the trace that would be loaded, from its files alone. None for a synthetic trace."""
     checksums = [
-        leaf.sha256 if isinstance(leaf, public.PublicFile) else None if _is_paper_trace(leaf) else of_file(leaf)
+        leaf.sha256 if isinstance(leaf, public.PublicFile) else None if _is_built_in(leaf) else of_file(leaf)
         for leaf in _leaves(source, paper_traces)
     ]
     return checksums[0] if len(checksums) == 1 else hashlib.sha256(repr(checksums).encode()).hexdigest()
@@ -79,7 +80,7 @@ def checksum_of(
 def is_synthetic(source: str | Mapping[str, str], paper_traces: PaperTraces) -> bool:
     """What `Trace.stand_in` would say, without loading the trace."""
     leaves = (leaf for leaf in _leaves(source, paper_traces) if isinstance(leaf, str))
-    return any(_is_paper_trace(leaf) or holds_synthetic_trace(leaf) for leaf in leaves)
+    return any(_is_built_in(leaf) or holds_synthetic_trace(leaf) for leaf in leaves)
 
 
 def _leaves(source: Any, paper_traces: PaperTraces) -> list[Any]:
@@ -97,7 +98,7 @@ def _load(source: Any, reading: Reading, paper_traces: PaperTraces, seed: int) -
         return _load_public(source)
     parts = _parts(source, paper_traces)
     if parts is None:
-        return stand_in(source, seed) if _is_paper_trace(source) else _read(source, reading)
+        return _synthesized(source, seed) if _is_built_in(source) else _read(source, reading)
     is_paper_trace = _is_paper_trace(source)
     inner = catalog.STAND_INS if is_paper_trace else paper_traces
     classes = {name: _load(part, reading, inner, seed) for name, part in parts.items()}
@@ -125,7 +126,7 @@ def _parts(source: Any, paper_traces: PaperTraces) -> Mapping[str, Any] | None:
 def _read(source: Any, reading: Reading) -> Trace:
     if isinstance(source, str):
         if not catalog.is_path(source):
-            raise unknown_name("trace", source, [*catalog.trace_names(), *catalog.public_trace_names()])
+            raise unknown_name("trace", source, catalog.all_trace_names())
         trace = read_file(source, reading)
     elif catalog.is_frame(source):
         trace = read_dataframe(source, reading)
@@ -162,6 +163,14 @@ def _plain(source: Any) -> Any:
 def _is_named(source: Any) -> bool:
     """Whether a scenario file could hold it."""
     return all(isinstance(part, str) for part in (source.values() if isinstance(source, Mapping) else [source]))
+
+
+def _synthesized(name: str, seed: int) -> Trace:
+    return agentic(seed) if name == catalog.AGENTIC else stand_in(name, seed)
+
+
+def _is_built_in(source: Any) -> bool:
+    return _is_paper_trace(source) or (isinstance(source, str) and source == catalog.AGENTIC)
 
 
 def _is_paper_trace(source: Any) -> bool:

@@ -98,6 +98,14 @@ def repeated(plan: SessionPlan, copies: int) -> SessionPlan:
     )
 
 
+def ramped(plan: SessionPlan, clients: int | None, ramp_s: float | None) -> SessionPlan:
+    """Closed-loop clients begin their first sessions one by one, and not with a burst of cold prompts."""
+    if not (clients and ramp_s):
+        return plan
+    is_delayed = (plan.session < clients) & (np.bincount(plan.waits[:, 1], minlength=len(plan.trace)) == 0)
+    return replace(plan, think_s=plan.think_s + is_delayed * plan.session * (ramp_s / clients))
+
+
 def _joined_by_waits(session: Integers, waits: Integers) -> Integers:
     while len(pairs := session[waits][session[waits[:, 0]] != session[waits[:, 1]]]):
         parent = np.arange(session.max() + 1)

@@ -45,12 +45,12 @@ def _synthesize(class_name: str, count: int, seed: int) -> Trace:
 
     def lengths(side: str) -> Integers:
         percentiles = {**shape[side], **dict(zip(_TABLE_II_PERCENTILES, reported[side], strict=True))}
-        return np.maximum(1, np.rint(_sample(percentiles, count, length_rng))).astype(np.int64)
+        return np.maximum(1, np.rint(stratified_sample(percentiles, count, length_rng))).astype(np.int64)
 
     input_tokens, output_tokens = lengths("input"), lengths("output")
     think_s = np.zeros(count)
     if shape["follow_up_share"]:
-        think_s = np.minimum(_sample(shape["think_time_s"], count, think_rng), window_s / 2)
+        think_s = np.minimum(stratified_sample(shape["think_time_s"], count, think_rng), window_s / 2)
 
     # Some follow-ups fall past the window's end and return as first turns, so start with more.
     follow_ups = round(count * shape["follow_up_share"] / (1 - think_s.mean() / window_s))
@@ -72,7 +72,7 @@ def _synthesize(class_name: str, count: int, seed: int) -> Trace:
     )
 
 
-def _sample(percentiles: dict[float, float], count: int, rng: Generator) -> Floats:
+def stratified_sample(percentiles: dict[float, float], count: int, rng: Generator) -> Floats:
     """Draw from the distribution that is log-normal between the given percentiles.
 
     One draw falls in each of `count` equal slices, so that even the tail percentiles hold for any seed.

@@ -125,7 +125,7 @@ def _field_controls(base: Scenario) -> dict[str, Any]:
 
     load, sliding = base.load or 1.0, {"continuous_update": False, "style": LABEL}
     return {
-        "trace": menu("Trace", catalog.trace_names(), base.trace),
+        "trace": menu("Trace", [*catalog.trace_names(), catalog.AGENTIC], base.trace),
         "file": _box("or your file", None, "its path"),
         "model": menu("Model", catalog.model_names(), base.model),
         "hardware": menu("Hardware", catalog.hardware_names(), base.hardware),
