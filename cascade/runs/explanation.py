@@ -6,7 +6,7 @@ import operator
 import polars as pl
 
 from cascade.backends.experiment import prepare
-from cascade.backends.native.watchers import EventLog
+from cascade.backends.native.watchers import EventLog, Watcher
 from cascade.charts.explanation import (
     BACK_OFF,
     DECODE,
@@ -90,7 +90,7 @@ def events_by_row(log: EventLog, requests: pl.DataFrame) -> pl.DataFrame:
     return log.table.with_columns(pl.col("request").replace_strict(requests["trace_row"], rows))
 
 
-def play_again(result: RunRecord, log: EventLog, report: Progress, policy: str | None = None) -> RunRecord:
+def play_again(result: RunRecord, watcher: Watcher, report: Progress, policy: str | None = None) -> RunRecord:
     """Simulate the result under another policy, or else under its own, which must give the same run."""
     if "live" in result.provenance:
         raise CascadeError(
@@ -102,7 +102,7 @@ def play_again(result: RunRecord, log: EventLog, report: Progress, policy: str |
         raise CascadeError(f"{experiment.trace.name} has changed since this result was made. Simulate it again.")
     if policy is not None:
         experiment = dataclasses.replace(experiment, scenario=result.scenario.replace(policy=policy))
-    again = run_experiment(experiment, report, log)
+    again = run_experiment(experiment, report, watcher)
     if policy is None and not again.requests["end_s"].equals(result.requests["end_s"]):
         raise CascadeError(
             "Simulating this result again gives another run, so its policy, its profile or Cascade itself has changed. "

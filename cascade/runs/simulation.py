@@ -20,6 +20,7 @@ from cascade.scenario import Scenario
 
 if TYPE_CHECKING:
     from cascade.charts.explanation import Explanation
+    from cascade.charts.session_timeline import SessionTimeline
 
 _INDEX = "comparison.json"
 
@@ -50,6 +51,16 @@ class Result(RunRecord):
         from cascade.runs.explanation import explain  # it loads Altair, which a plain run should not wait for
 
         return explain(self, request, against, ignore_progress)
+
+    def session_timeline(self, session: int) -> "SessionTimeline":
+        """Show one session's turns, where its KV lay between them, and what each turn paid, by simulating again.
+
+        Args:
+            session: A number from the `session` column of `requests`.
+        """
+        from cascade.runs.session_timeline import session_timeline
+
+        return session_timeline(self, session, ignore_progress)
 
     def save_perfetto(self, path: storage.PathLike, start_s: float, end_s: float) -> None:
         """Write the run's events from `start_s` to `end_s` as a JSON file that ui.perfetto.dev opens."""
