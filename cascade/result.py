@@ -26,7 +26,8 @@ CAVEATS = (
 LIVE_CAUSES = ("failed", "unattributed")  # only a replay against a server has these
 CHECKED_METRICS = ("ttft", "tpot")
 
-Find = Literal["load", "instances"]
+Find = Literal["load", "instances", "concurrency"]
+ANSWERS = {"load": "fair_capacity_load", "instances": "fewest_instances", "concurrency": "capacity_concurrency"}
 
 _MANIFEST = "result.json"
 _REQUESTS = "requests.parquet"
@@ -93,7 +94,7 @@ class CapacityRecord:
     thresholds: Thresholds
     table: pl.DataFrame  # one row for each policy
     runs: pl.DataFrame  # every run of the search
-    provenance: dict[str, Any]  # of one of those
+    provenance: dict[str, Any]  # of the run behind the first policy's answer, with the warnings of the others'
 
 
 class Check(NamedTuple):

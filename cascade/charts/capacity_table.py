@@ -4,13 +4,19 @@ from typing import Any
 
 from cascade.charts.labels import assumptions, cluster_name, trace_name
 from cascade.charts.tables import Page, Row
-from cascade.result import CapacityRecord
+from cascade.result import ANSWERS, CapacityRecord
+
+
+def searched_name(plan: CapacityRecord) -> str:
+    if plan.find == "concurrency":
+        return f"Concurrent {'sessions' if plan.scenario.arrivals == 'sessions' else 'requests'}"
+    return plan.find.capitalize()
 
 
 def page_of_capacity(plan: CapacityRecord) -> Page:
     scenario, provenance, policies = plan.scenario, plan.provenance, plan.table.to_dicts()
-    by_load = plan.find == "load"
-    name, form = ("fair_capacity_load", "{:.3g}") if by_load else ("fewest_instances", "{:,}")
+    name, form = ANSWERS[plan.find], "{:.3g}" if plan.find == "load" else "{:,}"
+    label = {"load": "Fair capacity, load", "instances": "Fewest instances"}.get(plan.find, searched_name(plan))
 
     def row(label: str, key: str, pattern: str) -> list[Row]:
         cells = ["–" if policy[key] is None else pattern.format(policy[key]) for policy in policies]
@@ -24,9 +30,10 @@ def page_of_capacity(plan: CapacityRecord) -> Page:
     seeds = policies[0]["seeds"]
     sections = [
         [
-            *row("Fair capacity, load" if by_load else "Fewest instances", name, form),
+            *row(label, name, form),
             *([Row(f"  over {seeds} seeds", list(map(spread, policies)))] if seeds > 1 else []),
             *row("  requests a second", "qps", "{:,.1f}"),
+            *row("  lost", "lost_rate", "{:.1%}"),
             *row("  limited by", "limited_by", "{}"),
         ],
         [
@@ -39,14 +46,19 @@ def page_of_capacity(plan: CapacityRecord) -> Page:
     cluster = cluster_name(scenario, provenance)
     heading = [
         trace_name(provenance["trace"], provenance["stand_in"], scenario),
-        f"{scenario.instances} × {cluster}" if by_load else cluster,
+        cluster if plan.find == "instances" else f"{scenario.instances} × {cluster}",
         f"A run passes if {100 * plan.thresholds.overall:.4g}% of all requests meet their SLO, "
         f"and {100 * plan.thresholds.by_length:.4g}% in every bin of input length.",
     ]
-    problems = [f"{policy['policy']}: {policy['problem']}" for policy in policies if policy["problem"]]
-    return Page(
-        heading,
-        [policy["policy"] for policy in policies],
-        sections,
-        problems + assumptions(provenance, provenance["stand_in"]),
-    )
+    return Page(heading, [policy["policy"] for policy in policies], sections, _notes(plan))
+
+
+def _notes(plan: CapacityRecord) -> list[str]:
+    """A problem that several policies have is told once, and a warning that it repeats is not told again."""
+    sufferers: dict[str, list[str]] = {}
+    for policy, problem in plan.table.drop_nulls("problem").select("policy", "problem").iter_rows():
+        sufferers.setdefault(problem.removesuffix(plan.provenance.get("long_prompts", "")).strip(), []).append(policy)
+    notes = [f"{', '.join(policies)}: {problem}" for problem, policies in sufferers.items() if problem]
+    if "load_is_qps" in plan.provenance:
+        notes.append("The trace has no start times, so they are drawn, and a load of 1 is one request a second.")
+    return notes + assumptions(plan.provenance, plan.provenance["stand_in"])

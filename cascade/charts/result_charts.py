@@ -7,6 +7,7 @@ import altair as alt
 import numpy as np
 import polars as pl
 
+from cascade.charts.capacity_table import searched_name
 from cascade.charts.labels import cluster_name, deployment_label, trace_label, trace_name
 from cascade.charts.rendering import PALETTE, policy_colour
 from cascade.errors import printable
@@ -96,9 +97,9 @@ def attainment(plan: CapacityRecord) -> alt.HConcatChart:
     """SLO attainment in each run of `capacity`: a line for each policy and seed, with the thresholds in dashes."""
     x = alt.X(
         f"{plan.find}:Q",
-        title=plan.find.capitalize(),
+        title=searched_name(plan),
         scale=alt.Scale(zero=False),
-        axis=alt.Axis(tickMinStep=1 if plan.find == "instances" else 0),
+        axis=alt.Axis(tickMinStep=0 if plan.find == "load" else 1),
     )
 
     def panel(column: str, title: str, threshold: float) -> alt.LayerChart:

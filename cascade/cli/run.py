@@ -49,7 +49,7 @@ def run(
 def capacity(
     file: ScenarioFile = None,
     find: Annotated[
-        str, typer.Option(help="Find the highest `load`, or the fewest `instances` that carry it.")
+        str, typer.Option(help="Find the highest `load`, the fewest `instances`, or the highest `concurrency`.")
     ] = "load",
     attainment: Annotated[float, typer.Option(help="The share of all requests that must meet their SLO.")] = 0.9,
     bin_attainment: Annotated[
@@ -62,7 +62,7 @@ def capacity(
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list with a row for each policy.")] = False,
     **flags: Any,
 ) -> None:
-    """Find the highest load at which each policy meets the SLO, or the smallest cluster for a load."""
+    """Find the highest load or concurrency at which each policy meets the SLO, or the smallest cluster for a load."""
     scenario = scenario_from(file, flags)
     plan = cascade.capacity(
         scenario,

@@ -9,7 +9,7 @@ from cascade.figures.operating_point import clusters
 from cascade.figures.runs import GOODPUT_SHARE, Run, summaries
 from cascade.figures.setup import Setup
 from cascade.runs.batch import run_or_raise
-from cascade.runs.capacity import bracket, search
+from cascade.runs.search import bracket, search
 from cascade.runs.sweep import with_targets_of
 from cascade.scenario import Scenario
 from cascade.scheduler.policies import get_policy

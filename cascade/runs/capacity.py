@@ -1,139 +1,30 @@
-"""The search for the highest load, or the smallest cluster, that still meets the SLO."""
+"""The highest load, the most concurrent sessions or the smallest cluster that still meets the SLO."""
 
 import math
+import re
 import statistics
-from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable
+from typing import Any, get_args
 
 import polars as pl
 
 from cascade import catalog
+from cascade.backends.experiment import Experiment, assemble
 from cascade.charts import tables
 from cascade.charts.capacity_table import page_of_capacity
 from cascade.errors import CascadeError, unknown_name
-from cascade.result import LENGTH_BINS, CapacityRecord, Find, Thresholds
-from cascade.runs.batch import run_batch
+from cascade.profiles.deployment import deploy
+from cascade.result import ANSWERS, CAVEATS, CapacityRecord, Find, Thresholds
+from cascade.runs.capacity_problems import doubts, why_none
 from cascade.runs.execution import warn_of_caveats
+from cascade.runs.jobs import Job
+from cascade.runs.keys import Keys
+from cascade.runs.search import FAIR, Trial, Trials, attainments, bracket, search
 from cascade.runs.sweep import with_targets_of
 from cascade.scenario import Scenario, depends_on_seed
+from cascade.traces.trace import Trace
 
-Key = TypeVar("Key", bound=Hashable)
-
-_LOAD_PRECISION = 1.02
-_LOADS = (1 / 1024, 4096)
-_MOST_INSTANCES = 1024
-# Neither a lighter load nor more instances help a request that fails even alone.
-_INCURABLE = ("infeasible", "rejected")
-_NOTHING_TO_GAIN = 0.001
-_WIDE_SPAN = 1.9  # of what was tried, before giving up
-
-
-class Trial(NamedTuple):
-    summary: dict[str, Any]
-    provenance: dict[str, Any]
-    shortfall: str | None  # the threshold that it missed
-
-
-Trials = dict[float, Trial]  # by load, or by instances
-
-FAIR = Thresholds(overall=0.9, by_length=0.8)
-
-
-def search(
-    starts: Mapping[Key, Scenario],
-    find: Find = "load",
-    thresholds: Thresholds = FAIR,
-    *,
-    stride: float = 2,
-    upwards_only: bool = False,
-    scheduler: Any = None,
-    progress: bool = True,
-) -> dict[Key, Trials]:
-    """From each scenario's own load or size. A start that is known to be near can take a small first `stride`.
-
-    With `upwards_only`, a search whose start fails ends there.
-    """
-    searches: dict[Key, Trials] = {key: {} for key in starts}
-    # The searches advance together, to keep the cores busy.
-    trying = {key: getattr(start, find) or 1.0 for key, start in starts.items()}
-    while trying:
-        batch = [starts[key].replace(**{find: value}) for key, value in trying.items()]
-        outcomes = run_batch(batch, scheduler=scheduler, progress=progress)
-        for (key, value), outcome in zip(trying.items(), outcomes, strict=True):
-            if "error" in outcome:
-                raise CascadeError(outcome["error"])
-            summary = outcome["summary"]
-            searches[key][value] = Trial(summary, outcome["provenance"], _shortfall(summary, thresholds))
-        going_on = (key for key in trying if not upwards_only or bracket(searches[key], find)[0])
-        trying = {key: guess for key in going_on if (guess := _next_guess(searches[key], find, thresholds, stride))}
-    return searches
-
-
-def attainments(summary: dict[str, Any]) -> dict[str, Any]:
-    rates = zip(summary["violation_rate_by_length"], LENGTH_BINS, strict=True)
-    rate, name = max((rate, name) for rate, name in rates if rate is not None)
-    return {"attainment": 1 - summary["violation_rate"], "worst_bin_attainment": 1 - rate, "worst_bin": name}
-
-
-def _shortfall(summary: dict[str, Any], thresholds: Thresholds) -> str | None:
-    attained, rounding = attainments(summary), 1e-12
-    if attained["attainment"] < thresholds.overall - rounding:
-        return "all requests"
-    return (
-        f"lengths {attained['worst_bin']}"
-        if attained["worst_bin_attainment"] < thresholds.by_length - rounding
-        else None
-    )
-
-
-def bracket(trials: Trials, find: Find) -> tuple[float | None, float | None]:
-    """The most demanding value that passed, and the least demanding one beyond it that failed."""
-    by_demand = sorted(trials, reverse=find == "instances")
-    passed = [at for at, value in enumerate(by_demand) if not trials[value].shortfall]
-    beyond = passed[-1] + 1 if passed else 0
-    return by_demand[passed[-1]] if passed else None, by_demand[beyond] if beyond < len(by_demand) else None
-
-
-def _next_guess(trials: Trials, find: Find, thresholds: Thresholds, stride: float) -> float | None:
-    """Go in growing strides until one run passes and another fails, and then bisect. None when done."""
-    passed, failed = bracket(trials, find)
-    by_load, factor = find == "load", min(2, stride ** len(trials))
-    if passed is None:
-        failed = min(trials) if by_load else max(trials)
-        if max(trials) / min(trials) > _WIDE_SPAN and _is_hopeless(trials[failed].summary, thresholds):
-            return None
-        guess = _rounded(failed / factor) if by_load else failed * 2
-    elif failed is None:
-        guess = _rounded(passed * factor) if by_load else passed // 2
-    elif by_load and failed / passed <= _LOAD_PRECISION:
-        return None
-    else:
-        guess = _rounded(math.sqrt(passed * failed)) if by_load else (passed + failed) // 2
-    low, high = _LOADS if by_load else (1, _MOST_INSTANCES)
-    guess = min(max(guess, low), high)
-    return None if guess in trials else guess
-
-
-def _rounded(load: float) -> float:
-    return float(f"{load:.4g}")
-
-
-def _is_hopeless(summary: dict[str, Any], thresholds: Thresholds) -> bool:
-    """A lighter load can still cure an infeasible request by keeping its prefix cached, so wait until it is light."""
-    incurable = (sum(summary["violations_by_cause"][cause] for cause in _INCURABLE) - summary["shed"]) / summary[
-        "requests"
-    ]
-    curable = summary["violation_rate"] - incurable
-    return bool(incurable and curable < _NOTHING_TO_GAIN) or (
-        incurable > 1 - thresholds.overall and curable < incurable / 10
-    )
-
-
-_WHY = {
-    "infeasible": "would be late even alone on an instance; loosen the TTFT target, or raise tensor_parallel",
-    "rejected": "are shed, or do not fit in HBM or in max_model_len",
-    "tpot": "miss their TPOT target; loosen it, or lower chunk_size",
-}
+_FIRST_CLIENTS_AN_INSTANCE = 8
 
 
 class Capacity(CapacityRecord):
@@ -163,14 +54,14 @@ def capacity(
     scheduler: Any = None,
     progress: bool = True,
 ) -> Capacity:
-    """Find, for each policy, the highest load that the cluster can serve, or the fewest instances for its load.
+    """Find, for each policy, the highest load or concurrency that the cluster serves, or the fewest instances.
 
     Every run of the search has the same SLO targets. Runs are cached on disk, as those of `sweep` are.
 
     Args:
-        scenario: The workload and the cluster. The search starts from its load, or from its number of instances.
+        scenario: The workload and the cluster. The search starts from its load, instances or concurrency.
         policies: The names of the policies. The default is the paper's four.
-        find: Either `load` or `instances`.
+        find: `load`, `instances` or `concurrency`. The last counts sessions if the scenario's `arrivals` says so.
         attainment: The share of all requests that must meet their SLO for a run to pass.
         bin_attainment: The share that must meet it in every bin of input length.
         seeds: How many seeds to search, if the trace is synthetic or sampled.
@@ -181,24 +72,31 @@ def capacity(
     names = list(dict.fromkeys([policies] if isinstance(policies, str) else policies))
     thresholds = Thresholds(attainment, bin_attainment)
     _check(scenario, names, find, thresholds, seeds, gpu_hour_price)
-    draws = seeds if depends_on_seed(scenario) else 1
+    trace = _loaded(scenario)
+    start, field, highest = _start(scenario, trace, find)
+    draws = seeds if depends_on_seed(start) or (start.qps and not trace.has_arrivals) else 1
     seed_range = range(scenario.seed, scenario.seed + draws)
-    by_seed = with_targets_of(scenario, (scenario.replace(seed=seed) for seed in seed_range))
+    by_seed = with_targets_of(start, (start.replace(seed=seed) for seed in seed_range))
     starts = {(name, drawn.seed): drawn.replace(policy=name) for name in names for drawn in by_seed}
-    searches = search(starts, find, thresholds, scheduler=scheduler, progress=progress)
-    tried = [trial for trials in searches.values() for trial in trials.values()]
-    warn_of_caveats(trial.provenance for trial in tried)
+    searches = search(starts, find, thresholds, field=field, highest=highest, scheduler=scheduler, progress=progress)
 
-    rows = [
-        _row(scenario, find, [trials for (policy, _), trials in searches.items() if policy == name], gpu_hour_price)
-        for name in names
-    ]
+    by_policy = [[searches[name, seed] for seed in seed_range] for name in names]
+    deciding = [_deciding_run(each, find) for each in by_policy]
+    rows = [_row(find, each, run, gpu_hour_price) for each, run in zip(by_policy, deciding, strict=True)]
     runs = [
-        {"policy": name, "seed": seed, find: value, **attainments(trial.summary), "passes": not trial.shortfall}
+        {
+            **{"policy": name, "seed": seed, find: value, **attainments(trial.summary)},
+            **{"lost_rate": trial.summary["lost_rate"], "passes": not trial.shortfall},
+        }
         for (name, seed), trials in searches.items()
         for value, trial in sorted(trials.items())
     ]
-    provenance = {**tried[-1].provenance, **{key: tried[-1].summary[key] for key in ("trace", "stand_in")}}
+    caveats = _distinct_caveats(deciding)
+    warn_of_caveats(caveats)
+    provenance = {**deciding[0].provenance, **{key: deciding[0].summary[key] for key in ("trace", "stand_in")}}
+    provenance |= {key: message for caveat in reversed(caveats) for key, message in caveat.items()}
+    if field == "qps":
+        provenance["load_is_qps"] = True
     table = pl.DataFrame(rows, infer_schema_length=None).cast({"limited_by": pl.String, "problem": pl.String})
     return Capacity(scenario, find, thresholds, table, pl.DataFrame(runs), provenance)
 
@@ -208,8 +106,8 @@ def _check(
 ) -> None:
     if not names:
         raise CascadeError("Name at least one policy to find the capacity of.")
-    if find not in ("load", "instances"):
-        raise unknown_name("thing to find", find, ("load", "instances"))
+    if find not in get_args(Find):
+        raise unknown_name("thing to find", find, get_args(Find))
     if not (0 < thresholds.overall <= 1 and 0 <= thresholds.by_length <= 1):
         raise CascadeError(
             "attainment and bin_attainment must be fractions, such as 0.9, "
@@ -222,30 +120,73 @@ def _check(
     if find == "load" and scenario.concurrency:
         raise CascadeError(
             "Closed-loop clients set their own pace, so there is no load to raise. "
-            "Leave concurrency unset, or search for the fewest instances instead."
+            "Leave concurrency unset, or search for the highest concurrency or the fewest instances instead."
         )
 
 
-def _row(scenario: Scenario, find: Find, by_seed: list[Trials], price: float | None) -> dict[str, Any]:
+def _loaded(scenario: Scenario) -> Trace:
+    """As the search's runs will load it, so that a file is read once."""
+    return Job("", scenario, Keys().trace_checksum(scenario)).load_trace()
+
+
+def _experiment(scenario: Scenario) -> Experiment:
+    return assemble(scenario, _loaded(scenario), deploy(scenario))
+
+
+def _start(scenario: Scenario, trace: Trace, find: Find) -> tuple[Scenario, str, float]:
+    """The first scenario to try, the field to vary, and its highest value that makes sense."""
+    if find == "load" and not trace.has_arrivals:  # there is no rate to multiply, so load 1 is a request a second
+        return scenario.replace(qps=scenario.qps or scenario.load or 1.0), "qps", math.inf
+    if find != "concurrency":
+        return scenario, find, math.inf
+    clients, most = scenario.concurrency or _FIRST_CLIENTS_AN_INSTANCE * scenario.instances, math.inf
+    if not scenario.run_s:
+        alone = _experiment(scenario.replace(concurrency=1))
+        most = len(alone.sessions.start_s if alone.sessions else alone.trace)
+    return scenario.replace(concurrency=min(clients, most)), find, most
+
+
+def _deciding_run(by_seed: list[Trials], find: Find) -> Trial:
+    """The answer of the seed that did worst; or, if some seed has no answer, its easiest run."""
+    answers = []
+    for trials in by_seed:
+        passed, failed = bracket(trials, find)
+        if passed is None:
+            assert failed is not None
+            return trials[failed]
+        answers.append((-passed if find == "instances" else passed, trials[passed]))
+    return min(answers, key=lambda answer: answer[0])[1]
+
+
+def _distinct_caveats(runs: list[Trial]) -> list[dict[str, str]]:
+    """The policies' warnings, less those that differ from an earlier one only in their figures."""
+    found: dict[str, dict[str, str]] = {}
+    for run in runs:
+        for key in filter(run.provenance.__contains__, CAVEATS):
+            found.setdefault(re.sub(r"\b\d[\d,.]*", "", run.provenance[key]), {key: run.provenance[key]})
+    return list(found.values())
+
+
+def _row(find: Find, by_seed: list[Trials], deciding: Trial, price: float | None) -> dict[str, Any]:
+    name, scenario = ANSWERS[find], deciding.scenario
+    figures = (name, f"{name}_min", f"{name}_max", "qps", "gpus", "gpu_hours", "cost", "cost_per_million_tokens")
+    row: dict[str, Any] = {"policy": scenario.policy, **dict.fromkeys((*figures, "lost_rate", "limited_by", "problem"))}
+    row |= {"seeds": len(by_seed), "trace": deciding.summary["trace"], "stand_in": deciding.summary["stand_in"]}
+    if deciding.shortfall:
+        return {**row, "problem": why_none(deciding, find)}
+
     brackets = [bracket(trials, find) for trials in by_seed]
     found = [passed for passed, _ in brackets if passed is not None]
-    limits = [trials[failed] for trials, (_, failed) in zip(by_seed, brackets, strict=True) if failed is not None]
-    some = next(iter(by_seed[0].values())).summary
-    name = "fair_capacity_load" if find == "load" else "fewest_instances"
-    figures = (name, f"{name}_min", f"{name}_max", "qps", "gpus", "gpu_hours", "cost", "cost_per_million_tokens")
-    row: dict[str, Any] = {"policy": some["policy"], **dict.fromkeys((*figures, "limited_by", "problem"))}
-    row |= {"seeds": len(by_seed), "trace": some["trace"], "stand_in": some["stand_in"]}
-    for trials, (passed, failed) in zip(by_seed, brackets, strict=True):
-        if passed is None and failed is not None:
-            return {**row, "problem": _why_none(trials[failed], find, failed)}
-
-    # A cluster must do for every seed, and so the largest stands for them.
-    row[name] = statistics.fmean(found) if find == "load" else int(max(found))
+    limits = [trials[failed] if failed else None for trials, (_, failed) in zip(by_seed, brackets, strict=True)]
+    # A count must do for every seed, and so the worst stands for them.
+    row[name] = statistics.fmean(found) if find == "load" else getattr(scenario, find)
     if len(found) > 1:
         row |= {f"{name}_min": min(found), f"{name}_max": max(found)}
-    summaries = [trials[value].summary for trials, value in zip(by_seed, found, strict=True)]
+    answers = [trials[value] for trials, value in zip(by_seed, found, strict=True)]
+    summaries = [answer.summary for answer in ([deciding] if find == "concurrency" else answers)]
     row["qps"] = statistics.fmean(summary["requests"] / summary["window_s"] for summary in summaries)
-    row["gpus"] = (scenario.instances if find == "load" else row[name]) * scenario.tensor_parallel
+    row["lost_rate"] = statistics.fmean(summary["lost_rate"] for summary in summaries)
+    row["gpus"] = deciding.summary["gpus"]
     hours = statistics.fmean(summary["window_s"] for summary in summaries) / 3600
     row["gpu_hours"] = row["gpus"] * hours
     if price is not None:
@@ -254,18 +195,6 @@ def _row(scenario: Scenario, find: Find, by_seed: list[Trials], price: float | N
             "cost": price * row["gpu_hours"],
             "cost_per_million_tokens": price * row["gpu_hours"] / good_tokens * 1e6,
         }
-    row["limited_by"] = statistics.mode(trial.shortfall for trial in limits) if limits else None
-    if find == "load" and len(limits) < len(by_seed):
-        row["problem"] = "The trace is too short to overload this cluster: it passes at the highest load that is tried."
+    row["limited_by"] = statistics.mode(trial.shortfall for trial in limits if trial) if any(limits) else None
+    row["problem"] = " ".join(doubts(_experiment(scenario), deciding, find, limits)) or None
     return row
-
-
-def _why_none(easiest: Trial, find: Find, value: float) -> str:
-    summary, attained = easiest.summary, attainments(easiest.summary)
-    cause, count = max(summary["violations_by_cause"].items(), key=lambda item: item[1])
-    return (
-        f"No {'load' if find == 'load' else 'size'} meets the SLO. "
-        f"{f'At load {value:.3g}' if find == 'load' else f'With {value:,} instances'}, {attained['attainment']:.1%} of "
-        f"requests meet it, and {attained['worst_bin_attainment']:.1%} of lengths {attained['worst_bin']}: "
-        f"{count:,} requests {_WHY.get(cause, f'are late, with the cause {cause}')}."
-    )

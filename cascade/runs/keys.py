@@ -20,6 +20,7 @@ _BYSTANDERS = (
     *("charts", "cli", "figures", "live", "notebooks", "widgets", "claims.yaml"),
     *("runs/batch.py", "runs/capacity.py", "runs/explanation.py", "runs/one_request.py", "runs/perfetto.py"),
     *("runs/recordings.py", "runs/simulation.py", "runs/sweep.py", "runs/validation.py"),
+    *("runs/capacity_problems.py", "runs/search.py", "runs/session_timeline.py"),
 )
 
 

@@ -12,7 +12,7 @@ from cascade.figures.operating_point import clusters
 from cascade.figures.plan import STUDIES, notebook_parameters, plan
 from cascade.figures.recipes.capacity import CarryOver
 from cascade.figures.setup import Setup
-from cascade.runs.capacity import search
+from cascade.runs.search import search
 from cascade.traces import public
 
 NAMES = sorted(path.stem for path in STUDIES.glob("*.ipynb"))

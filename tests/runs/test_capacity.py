@@ -75,6 +75,7 @@ def test_each_seeds_answer_passes_and_a_little_more_does_not():
         ({"max_model_len": 1000}, "do not fit"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*longer than max_model_len")
 def test_when_nothing_meets_the_slo_it_says_why(steady, find, changes, reason):
     plan = cascade.capacity(steady[0].replace(**changes), ["cascade"], find=find)
     assert plan.table.row(0)[1] is None
@@ -88,7 +89,9 @@ def test_a_tpot_target_that_no_size_meets(table_trace):
 
 
 def test_a_trace_too_short_to_overload_anything(table_trace):
-    plan = cascade.capacity(cascade.Scenario(trace=table_trace((0, 100, 2), (1, 100, 2))), "fcfs")
+    with pytest.warns(cascade.CascadeWarning, match="too short for a queue") as caught:
+        plan = cascade.capacity(cascade.Scenario(trace=table_trace((0, 100, 2), (1, 100, 2))), "fcfs")
+    assert len(caught) == 1  # of the answer's run, and not of every load that was tried
     assert "too short to overload" in repr(plan)
 
 

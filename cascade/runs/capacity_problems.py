@@ -1,0 +1,90 @@
+"""Why a search for capacity has no answer, or why its answer should be doubted."""
+
+from collections.abc import Iterator
+
+from cascade.backends.experiment import Experiment
+from cascade.result import Find
+from cascade.runs.search import Trial, attainments, root_causes
+
+# With fewer than this for each client, much of a run is its end, when clients have nothing left to start.
+_WORK_FOR_A_CLIENT = 4
+# Sessions must keep starting for this many of their lifetimes, for as many to be under way as their rate implies.
+_LIFETIMES_TO_SETTLE = 2
+
+_WHY = {
+    "infeasible": "would be late even alone on an instance; loosen the TTFT target, or raise tensor_parallel",
+    "rejected": "do not fit in HBM or in max_model_len",
+    "shed": "are shed by the policy",
+    "tpot": "miss their TPOT target; loosen it, or lower chunk_size",
+    "timeout": "time out; raise timeout_s",
+    "unsent": "are never sent, because an earlier turn of their session was lost",
+}
+_SET_RUN_S = "Set run_s (--run-s), and sessions are drawn again for that long."
+
+
+def why_none(easiest: Trial, find: Find) -> str:
+    scenario, attained = easiest.scenario, attainments(easiest.summary)
+    cause, count = max(root_causes(easiest.summary).items(), key=lambda item: item[1])
+    why = _WHY.get(cause, f"are late, with the cause {cause}")
+    if cause == "rejected" and easiest.summary["violations_by_cause"]["unsent"]:
+        why += ", or follow one that does not"
+    if find == "instances":
+        what, where = "size", f"With {scenario.instances:,} instances"
+    else:
+        what, where = find, f"At {find} {scenario.load or scenario.qps or scenario.concurrency:,.4g}"
+    verdict = (
+        f"No {what} meets the SLO. {where}, {attained['attainment']:.1%} of requests meet it, and "
+        f"{attained['worst_bin_attainment']:.1%} of lengths {attained['worst_bin']}: {count:,.0f} requests {why}."
+    )
+    return " ".join([verdict, *_cold_start(easiest), *_long_prompts(easiest)])
+
+
+def doubts(experiment: Experiment, answer: Trial, find: Find, limits: list[Trial | None]) -> Iterator[str]:
+    """`limits` has, for each seed, the run that failed just beyond its answer."""
+    never_fails = find != "instances" and None in limits
+    if never_fails:
+        yield f"The trace is too short to overload this cluster: it passes at the highest {find} that is tried."
+    if not experiment.scenario.run_s and (thin := _too_little_traffic(experiment, answer)):
+        yield thin
+    elif never_fails and experiment.sessions and not experiment.scenario.run_s:
+        yield _SET_RUN_S
+    yield from {doubt for limit in limits if limit for doubt in _cold_start(limit)}
+    yield from _long_prompts(answer)
+
+
+def _too_little_traffic(experiment: Experiment, answer: Trial) -> str | None:
+    scenario, plan = experiment.scenario, experiment.sessions
+    if scenario.concurrency:
+        count, unit = (len(plan.start_s), "sessions") if plan else (len(experiment.trace), "requests")
+        if count >= _WORK_FOR_A_CLIENT * scenario.concurrency:
+            return None
+        remedy = _SET_RUN_S if plan else "Play a longer trace, or set arrivals to sessions and give run_s."
+        return (
+            f"The trace has only {count:,} {unit}, too few to keep {scenario.concurrency:,} clients busy, "
+            f"so this answer may flatter the cluster. {remedy}"
+        )
+    lifetime_s = answer.summary.get("session_mean_s")
+    if not (plan and lifetime_s and (scenario.load or scenario.qps)):
+        return None
+    if plan.period_s >= _LIFETIMES_TO_SETTLE * lifetime_s:
+        return None
+    return (
+        f"At this load all the sessions start within {plan.period_s:,.0f} s, and one lasts {lifetime_s:,.0f} s, so "
+        f"fewer are under way than at a steady rate, and this answer flatters the cluster. {_SET_RUN_S}"
+    )
+
+
+def _cold_start(failed: Trial) -> list[str]:
+    scenario, summary = failed.scenario, failed.summary
+    if (scenario.concurrency or 1) == 1 or scenario.ramp_s is not None:
+        return []
+    if root_causes(summary)["unsent"] < summary["violation_rate"] * summary["requests"] / 2:
+        return []
+    return [
+        "Lost sessions set the limit. All clients start at once with nothing cached, and that burst alone can lose "
+        "them. To start them one by one, set ramp_s and warmup_s."
+    ]
+
+
+def _long_prompts(trial: Trial) -> list[str]:
+    return [trial.provenance["long_prompts"]] if "long_prompts" in trial.provenance else []
