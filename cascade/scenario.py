@@ -33,6 +33,8 @@ LOADING_FIELDS = {
     "trace_block_size": "block_size",
     "trace_time_unit": "time_unit",
     "trace_columns": "columns",
+    "trace_model": "model",
+    "trace_prompts": "prompts",
     "paper_traces": "paper_traces",
     "seed": "seed",
 }
@@ -88,8 +90,10 @@ class Scenario(Settings):
     afterwards: `replace` returns a changed copy.
     """
 
-    trace: str | InstanceOf[Trace] | Mapping[str, str] = Field(
-        "mixed", description="The requests to play: a trace's name, a file, or a mapping from class to trace."
+    trace: str | InstanceOf[Trace] | tuple[str, ...] | Mapping[str, str] = Field(
+        "mixed",
+        description="The requests to play: a trace's name; a file, folder, archive, pattern or list of files; "
+        "or a mapping from class to trace.",
     )
     trace_block_size: Whole | None = Field(
         None, ge=1, le=2**30, description="Tokens per prefix hash in the trace file. Inferred by default."
@@ -99,6 +103,14 @@ class Scenario(Settings):
     )
     trace_columns: Mapping[str, str | None] = Field(
         {}, description="The file's column for each role, where its name is not recognised."
+    )
+    trace_model: str | None = Field(
+        None, description="Whose requests to keep, from a log of several models: a name, a pattern, or all."
+    )
+    trace_prompts: Literal["whole", "new", "growing"] | None = Field(
+        None,
+        description="What a session's input lengths count: whole prompts, only new text, or growing prompts that "
+        "each start with the turn before. Inferred by default.",
     )
     paper_traces: str | Mapping[str, str] = Field(
         catalog.STAND_INS,
@@ -252,6 +264,8 @@ class Scenario(Settings):
     def _known_name_or_path(cls, value: object, info: ValidationInfo) -> object:
         if info.field_name == "trace" and isinstance(value, Trace):
             return value
+        if info.field_name == "trace" and isinstance(value, list | tuple) and value:
+            return tuple(_name_or_path(part, "trace", info) for part in value)
         if info.field_name == "trace" and isinstance(value, Mapping) and value:
             return {str(name): _name_or_path(part, "trace", info) for name, part in value.items()}
         return _name_or_path(value, str(info.field_name), info)
@@ -303,7 +317,7 @@ class Scenario(Settings):
         return self
 
     @field_serializer("trace")
-    def _trace_by_name(self, trace: str | Trace | Mapping[str, str]) -> str | Mapping[str, str]:
+    def _trace_by_name(self, trace: object) -> Any:
         return trace.name if isinstance(trace, Trace) else trace
 
 
@@ -371,7 +385,7 @@ def _pop_profile_defaults(fields: dict[str, Any]) -> list[str]:
 def _is_in_memory(trace: object) -> bool:
     """Whether it has a part that no scenario file could name, so that it is loaded at once."""
     if isinstance(trace, Mapping):
-        return any(isinstance(part, Trace) or catalog.is_frame(part) for part in trace.values())
+        return any(isinstance(part, Trace | list | tuple) or catalog.is_frame(part) for part in trace.values())
     return catalog.is_frame(trace)
 
 

@@ -34,8 +34,9 @@ ScenarioFile = Annotated[
 ]
 _NAMES = {"model": catalog.model_names, "hardware": catalog.hardware_names}
 TRACE_HELP = (
-    f"A trace file, or a name: {', '.join(catalog.all_trace_names())}. "
-    "If you give several, each becomes a class of requests."
+    "A trace file, folder, archive or quoted pattern; or a name: "
+    f"{', '.join(catalog.all_trace_names())}. "
+    "Several files that are parts of one log make one trace. Otherwise, each becomes a class of requests."
 )
 _REPEATED = {
     "trace": ("[CLASS=]FILE", TRACE_HELP),
@@ -133,11 +134,12 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
 def scenario_from(file: Path | None, flags: dict[str, Any]) -> Scenario:
     """The flags, over the scenario file if there is one. `--policy` repeats, and is the caller's to apply."""
     changes = {name: value for name, value in given(flags).items() if name not in _REPEATED}
-    changes |= {name: _parse_traces(flags[name]) for name in ("trace", "paper_traces") if flags.get(name)}
     if texts := flags.get("trace_columns"):
         changes["trace_columns"] = unique_pairs(
             "--trace-columns", (pair for text in texts for pair in _parse_columns(text))
         )
+    columns = changes.get("trace_columns", {})
+    changes |= {name: _parse_traces(flags[name], columns) for name in ("trace", "paper_traces") if flags.get(name)}
     if file is not None:
         base = Scenario.load_file(file)
     elif "trace" in changes:
@@ -156,11 +158,17 @@ def policies_from(scenario: Scenario, flags: dict[str, Any]) -> list[str]:
     return list(flags["policy"] or from_file)
 
 
-def _parse_traces(texts: list[str]) -> Any:
-    """One name or path, or the field's own YAML or JSON; or several, each a class, by default named like its file."""
+def _parse_traces(texts: list[str], columns: dict[str, Any]) -> Any:
+    """One name or path, or the field's own YAML or JSON; or the parts of one log; or else several classes."""
     pairs = [_class_and_trace(text) for text in dict.fromkeys(texts)]
     if len(pairs) == 1 and pairs[0][0] is None:
-        return storage.parse_yaml(texts[0]) if texts[0].startswith("{") and not os.path.exists(texts[0]) else texts[0]  # noqa: PTH110
+        is_inline = texts[0].startswith(("{", '["')) and not os.path.exists(texts[0])  # noqa: PTH110
+        return storage.parse_yaml(texts[0]) if is_inline else texts[0]
+    if all(name is None for name, _ in pairs):
+        from cascade.traces.loading import are_parts_of_one_log  # here, since it imports polars
+
+        if are_parts_of_one_log(paths := [path for _, path in pairs], columns):
+            return paths
     classes = {name or Path(trace).name.partition(".")[0] or trace: trace for name, trace in pairs}
     if len(classes) < len(pairs):
         raise CascadeError("Two traces would be one class. Give each a name of its own, as in chat=a.jsonl.")
@@ -170,7 +178,7 @@ def _parse_traces(texts: list[str]) -> Any:
 def _class_and_trace(text: str) -> tuple[str | None, str]:
     """Both a class's name and a path may hold an equals sign, so the file that exists decides."""
     splits = [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "=" and at]
-    if not splits or text.startswith("{"):
+    if not splits or text.startswith(("{", '["')):
         return None, text
     found = (pair for pair in [(None, text), *splits] if os.path.exists(os.path.expanduser(pair[1])))  # noqa: PTH110, PTH111
     return next(found, splits[-1])

@@ -4,6 +4,7 @@ import contextlib
 import re
 from array import array
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +12,16 @@ import polars as pl
 
 from cascade.traces import limits
 from cascade.traces.limits import TraceError
+from cascade.traces.prefix_tree import ID_BYTES
 
 _SPACING = "[ '’_\u00a0\u202f]"  # noqa: RUF001
 
 _PUNCTUATION = str.maketrans(dict.fromkeys("[](){},;|'\"", " "))
+_ID_COLUMN = {"id": pl.UInt64}
 _WHOLE = re.compile(r"-?\d{1,20}|-?\d{1,15}\.0+")  # a float of more digits has lost some
+
+_MESSAGE_KEYS = ("input", "output", "in", "out", "prompt", "completion", "content", "text", "messages", "arguments")
+_MOST_LETTERS_SHOWN = 8
 
 _EXAMPLE = "2023-11-16 18:15:46.68"
 _YEAR_1000_US = -30_610_224_000 * 10**6
@@ -46,11 +52,18 @@ class Cells(NamedTuple):
         return self.values.name
 
     def refuse(self, is_faulty: pl.Series, problem: Callable[[str], str]) -> None:
-        """Stop at the first faulty cell. `problem` gets its value, quoted."""
+        """Stop at the first faulty cell. `problem` gets its value, quoted, unless that could be part of a message."""
         if is_faulty.any():
             row = is_faulty.arg_true()[0]
             shown = self.values.slice(row, 1).dt.to_string()[0] if self.values.dtype.is_temporal() else self.values[row]
-            raise TraceError(f"{self.name} {problem(f'{shown!r:.40}')}", self.lines[row])
+            most_letters = 0 if is_message_key(self.name) else _MOST_LETTERS_SHOWN
+            is_prose = isinstance(shown, str) and sum(map(str.isalpha, shown)) > most_letters
+            raise TraceError(f"{self.name} {problem('text' if is_prose else f'{shown!r:.40}')}", self.lines[row])
+
+
+def is_message_key(name: str) -> bool:
+    """Whether logs keep prompts or replies under such a name. Those are never looked into, and never shown."""
+    return name.rpartition(".")[2].strip().lower() in _MESSAGE_KEYS
 
 
 def parse_numbers(cells: Cells, delimiter: str | None, notes: list[str], *, whole: bool = False) -> pl.Series:
@@ -161,11 +174,27 @@ def _parsed(texts: pl.Series, form: str) -> pl.Series:
 
 
 def packed_ids(lists: Sequence[Any], name: str, lines: pl.Series) -> pl.Series:
-    packed = [None if ids is None else _pack(ids) for ids in lists]
+    packed = _pack_texts(lists) or [None if ids is None else _pack(ids) for ids in lists]
     for row, ids in enumerate(lists):
         if packed[row] is None and ids is not None:
             raise TraceError(f"{name} must be a list of 64-bit integers.", lines[row])
     return pl.Series(name, packed, pl.Binary)
+
+
+def _pack_texts(lists: Sequence[Any]) -> list[bytes | None]:
+    """All at once, which is several times quicker. Empty unless all are text: plain numbers with commas between."""
+    if not {*map(type, lists)} <= {str, type(None)}:
+        return []
+    texts = [text and text.strip("[ ]") for text in lists]
+    ends = [0, *accumulate((text.count(",") + 1) * ID_BYTES if text else 0 for text in texts)]
+    with contextlib.suppress(pl.exceptions.PolarsError, UnicodeError):
+        column = ",".join(filter(None, texts)).encode()
+        ids = pl.read_csv(column, has_header=False, eol_char=",", separator="\0", quote_char=None, schema=_ID_COLUMN)
+        if len(ids) * ID_BYTES == ends[-1] and not ids["id"].has_nulls():
+            packed = ids["id"].to_numpy().tobytes()
+            spans = zip(texts, pairwise(ends), strict=True)
+            return [None if text is None else packed[start:end] for text, (start, end) in spans]
+    return []
 
 
 def _pack(ids: Any) -> bytes | None:
@@ -186,10 +215,19 @@ def _pack(ids: Any) -> bytes | None:
     return array("Q", [number % 2**64 for number in numbers]).tobytes()
 
 
+def lists_of_names(lists: Sequence[Any], name: str) -> pl.Series:
+    """From lists, or from lists that were written as text. Null for an empty one."""
+    texts = ("" if each is None else str(list(each) if isinstance(each, np.ndarray) else each) for each in lists)
+    names = [text.encode(errors="replace").decode().translate(_PUNCTUATION).split() or None for text in texts]
+    return pl.Series(name, names, pl.List(pl.String))
+
+
 def from_objects(role: str, name: str, values: Sequence[Any], lines: pl.Series) -> pl.Series:
     """Python values of any mix of types, as text that is then read like a table's."""
     if role == "hash_ids":
         return packed_ids(values, name, lines)
+    if role == "wait_for":
+        return lists_of_names(values, name)
     texts = [None if value is None else str(value) for value in values]
     try:
         return pl.Series(name, texts, pl.String)

@@ -22,6 +22,7 @@ class Hashed(NamedTuple):
 class Blocks(NamedTuple):
     size: int
     cover_output: bool
+    may_stop_short: bool = False  # of a request's end, as lists of token ids do
 
 
 def settle_blocks(rows: Hashed, stated: int | None, may_cover_output: bool, notes: list[str]) -> Blocks:
@@ -67,7 +68,8 @@ def fold_hashes(rows: Hashed, blocks: Blocks, next_turn: Integers) -> PrefixTree
 
     def answer(request: int, follow_up: int) -> bytes:
         """The ids of the prompt and output, where the file has them or the next turn reveals them."""
-        if blocks.cover_output:
+        has_own = not blocks.may_stop_short or len(prompts[request]) > inputs[request] * ID_BYTES
+        if blocks.cover_output and has_own:
             follow_up = request
         elif not repeats(follow_up, request):
             return b""
@@ -77,6 +79,15 @@ def fold_hashes(rows: Hashed, blocks: Blocks, next_turn: Integers) -> PrefixTree
     for request, tokens in enumerate(inputs):
         prompts[request] = whole_blocks(request, tokens)
     return PrefixTree.fold(prompts, answers, blocks.size)
+
+
+def keep_apart(block_ids: list[bytes], scopes: Integers) -> None:
+    """Make ids match only within one scope. Renumbering each request's first is enough, and is done in place."""
+    numbers: dict[tuple[int, bytes], int] = {}
+    for request, scope in enumerate(scopes.tolist()):
+        if ids := block_ids[request]:
+            number = numbers.setdefault((scope, ids[:ID_BYTES]), len(numbers))
+            block_ids[request] = number.to_bytes(ID_BYTES) + memoryview(ids)[ID_BYTES:]
 
 
 def fold_named_prefixes(names: Integers, tokens: Integers) -> PrefixTree:

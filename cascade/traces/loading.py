@@ -12,13 +12,17 @@ from cascade.errors import CascadeError, CascadeWarning, unknown_name
 from cascade.traces import mixing, public
 from cascade.traces.agentic import agentic
 from cascade.traces.assembly import Reading
+from cascade.traces.files import checksum_of_files, files_of
 from cascade.traces.formats.cascade_parquet import holds_synthetic_trace
-from cascade.traces.formats.table import PER_SECOND, role_and_unit
-from cascade.traces.reading import read_dataframe, read_file
+from cascade.traces.formats.roles import role_and_unit
+from cascade.traces.formats.table import PER_SECOND
+from cascade.traces.prompts import GROWING, NEW, WHOLE
+from cascade.traces.reading import are_one_log, read_dataframe, read_files
 from cascade.traces.synthetic import stand_in
 from cascade.traces.trace import Trace
 
 PaperTraces = str | Mapping[str, Any]
+NamedSource = str | tuple[str, ...] | Mapping[str, str]
 
 
 def load_trace(
@@ -29,11 +33,14 @@ def load_trace(
     time_unit: str | None = None,
     columns: Mapping[str, str | None] | None = None,
     paper_traces: PaperTraces = catalog.STAND_INS,
+    model: str | None = None,
+    prompts: str | None = None,
 ) -> Trace:
     """Load a trace from a file, from a DataFrame or by its name. The content gives the format.
 
-    - `source`: a path, a pandas or polars DataFrame, or the name of a built-in or fetched trace. A mapping from class
-      names to any of those, or to loaded traces, plays them side by side, one class each.
+    - `source`: a path, a pandas or polars DataFrame, or the name of a built-in or fetched trace. A folder, an
+      archive, a pattern such as `logs/*.jsonl`, or a list of paths is read as one log. A mapping from class names to
+      any of those, or to loaded traces, plays them side by side, one class each.
     - `block_size`: how many tokens one of the file's block hashes covers, where that cannot be inferred.
     - `seed`: the random seed for synthetic traces, and for mixtures that are sampled from files.
     - `time_unit`: the unit of the arrivals, "s", "ms", "us" or "ns", where the file does not tell.
@@ -41,12 +48,15 @@ def load_trace(
       None leaves a role out.
     - `paper_traces`: what the paper's ten traces are made of: "stand-ins" for synthetic traces, "bailian" for the
       fetched Qwen-Bailian files, or a mapping with a file for each class.
+    - `model`: which model's requests to keep, from a log of several: a name, a pattern such as "gpt-4*", or "all".
+    - `prompts`: what the input lengths of a session's rows count: "whole" prompts, only the "new" text of each turn,
+      or "growing" prompts that each start with the turn before. By default, the file decides.
 
     A faulty file raises `CascadeError`, which names the file, the line and the cause.
     """
     if seed < 0:
         raise CascadeError(f"The seed must be at least 0, not {seed}.")
-    reading = _checked_reading(block_size, time_unit, columns or {})
+    reading = _checked_reading(block_size, time_unit, columns or {}, model, prompts)
     source, paper_traces = _plain(source), _plain(paper_traces)
     if isinstance(source, Trace):
         return source
@@ -56,10 +66,12 @@ def load_trace(
     if not _is_named(source) or not _is_named(paper_traces):
         return trace
     recipe = {
-        "trace": source,
-        "trace_block_size": block_size if trace.file_sha256 is None else trace.block_size,
+        "trace": list(source) if isinstance(source, tuple) else source,
+        "trace_block_size": trace.block_size if trace.file_sha256 and " + " not in trace.format else block_size,
         "trace_time_unit": time_unit,
         "trace_columns": reading.columns,
+        "trace_model": model,
+        "trace_prompts": prompts,
         "paper_traces": paper_traces,
         **({"seed": seed} if catalog.is_drawn(source, paper_traces) else {}),
     }
@@ -67,20 +79,30 @@ def load_trace(
 
 
 def checksum_of(
-    source: str | Mapping[str, str], paper_traces: PaperTraces, of_file: Callable[[str], str] = cache.checksum_at
+    source: NamedSource, paper_traces: PaperTraces, of_file: Callable[[str], str] = cache.checksum_at
 ) -> str | None:
     """The checksum of the trace that would be loaded, from its files alone. None for a synthetic trace."""
-    checksums = [
-        leaf.sha256 if isinstance(leaf, public.PublicFile) else None if _is_built_in(leaf) else of_file(leaf)
-        for leaf in _leaves(source, paper_traces)
-    ]
+
+    def of_leaf(leaf: Any) -> str | None:
+        if isinstance(leaf, public.PublicFile):
+            return leaf.sha256
+        return None if _is_built_in(leaf) else checksum_of_files(files_of(leaf), of_file)
+
+    checksums = list(map(of_leaf, _leaves(source, paper_traces)))
     return checksums[0] if len(checksums) == 1 else hashlib.sha256(repr(checksums).encode()).hexdigest()
 
 
-def is_synthetic(source: str | Mapping[str, str], paper_traces: PaperTraces) -> bool:
+def is_synthetic(source: NamedSource, paper_traces: PaperTraces) -> bool:
     """What `Trace.stand_in` would say, without loading the trace."""
-    leaves = (leaf for leaf in _leaves(source, paper_traces) if isinstance(leaf, str))
-    return any(_is_built_in(leaf) or holds_synthetic_trace(leaf) for leaf in leaves)
+    leaves = (leaf for leaf in _leaves(source, paper_traces) if isinstance(leaf, str | tuple))
+    return any(
+        _is_built_in(leaf) or any(holds_synthetic_trace(file.path) for file in files_of(leaf)) for leaf in leaves
+    )
+
+
+def are_parts_of_one_log(paths: list[str], columns: Mapping[str, str | None]) -> bool:
+    """Whether files that were named without classes belong together. If not, each is a class of its own."""
+    return are_one_log(paths, _checked_reading(None, None, columns, None, None))
 
 
 def _leaves(source: Any, paper_traces: PaperTraces) -> list[Any]:
@@ -127,7 +149,11 @@ def _read(source: Any, reading: Reading) -> Trace:
     if isinstance(source, str):
         if not catalog.is_path(source):
             raise unknown_name("trace", source, catalog.all_trace_names())
-        trace = read_file(source, reading)
+        trace = read_files(source, reading)
+    elif isinstance(source, tuple):
+        if not source or not all(isinstance(path, str) for path in source):
+            raise CascadeError("A list of traces must hold paths, and at least one. To combine others, use a mapping.")
+        trace = read_files(source, reading)
     elif catalog.is_frame(source):
         trace = read_dataframe(source, reading)
     else:
@@ -144,25 +170,38 @@ def _load_public(file: public.PublicFile) -> Trace:
     return _read(path, Reading(None, None, {}))
 
 
-def _checked_reading(block_size: int | None, time_unit: str | None, columns: Mapping[str, str | None]) -> Reading:
+def _checked_reading(
+    block_size: int | None,
+    time_unit: str | None,
+    columns: Mapping[str, str | None],
+    model: str | None,
+    prompts: str | None,
+) -> Reading:
+    if prompts not in (None, WHOLE, NEW, GROWING):
+        raise unknown_name("trace_prompts", prompts, (WHOLE, NEW, GROWING))
     if block_size is not None and not 1 <= block_size <= 2**30:
         raise CascadeError(f"The trace's block size must be at least 1 and at most 2**30, not {block_size}.")
     if time_unit is not None and time_unit not in PER_SECOND:
         raise CascadeError(f"The trace's time unit must be s, ms, us or ns, not {time_unit!r}.")
     if len({role_and_unit(str(name))[0] for name in columns}) < len(columns):
         raise CascadeError(f"Two keys of trace_columns name the same role: {', '.join(columns)}. Keep one.")
-    return Reading(block_size, time_unit, {ours: "" if name is None else str(name) for ours, name in columns.items()})
+    names = {ours: "" if name is None else str(name) for ours, name in columns.items()}
+    return Reading(block_size, time_unit, names, model, prompts)
 
 
 def _plain(source: Any) -> Any:
     if isinstance(source, Mapping):
         return {name: _plain(part) for name, part in source.items()}
+    if isinstance(source, list | tuple):
+        return tuple(map(_plain, source))
     return catalog.path_text(source) if isinstance(source, os.PathLike) else source
 
 
 def _is_named(source: Any) -> bool:
     """Whether a scenario file could hold it."""
-    return all(isinstance(part, str) for part in (source.values() if isinstance(source, Mapping) else [source]))
+    if isinstance(source, Mapping):
+        return all(isinstance(part, str) for part in source.values())
+    return isinstance(source, str | tuple)
 
 
 def _synthesized(name: str, seed: int) -> Trace:

@@ -105,9 +105,12 @@ class PrefixTree:
         """For each run, how many of the paths that end in `last_runs` pass through it."""
         return self._over_subtrees(np.add, np.bincount(last_runs[last_runs != NO_RUN], minlength=len(self.parent)))
 
-    def repeated_tokens(self) -> int:
-        """Prompt tokens, in whole blocks, that an earlier prompt had."""
-        repeats = np.maximum(self.visits(self.prompt_run) - 1, 0)
+    def repeated_tokens(self, *, of_answers: bool = False) -> int:
+        """Prompt tokens, in whole blocks, that an earlier prompt had; or with `of_answers`, an earlier reply."""
+        last_runs = (
+            np.where(self.answer_run == NO_RUN, self.prompt_run, self.answer_run) if of_answers else self.prompt_run
+        )
+        repeats = np.maximum(self.visits(last_runs) - 1, 0)
         return int(repeats @ (self.end_tokens - self.tokens_through(self.parent)))
 
     def _over_subtrees(self, combine: np.ufunc, values: Integers) -> Integers:
@@ -120,6 +123,8 @@ class PrefixTree:
 
 
 def _common_blocks(first: bytes, second: bytes) -> int:
+    if second.startswith(first):
+        return len(first) // ID_BYTES
     length = min(len(first), len(second))
     differences = int.from_bytes(first[:length]) ^ int.from_bytes(second[:length])
     return (8 * length - differences.bit_length()) // (8 * ID_BYTES)

@@ -42,11 +42,6 @@ def roots(parent: Integers) -> Integers:
     return root
 
 
-def gaps_after(previous: Integers, delay_s: Floats, input_tokens: Integers, output_tokens: Integers) -> Floats:
-    """From the previous turn's arrival to each request's own. NaN for a first turn, and where there is no delay."""
-    return np.where(previous == NO_TURN, np.nan, assumed_latency_s(input_tokens, output_tokens)[previous] + delay_s)
-
-
 def assumed_latency_s(input_tokens: Integers, output_tokens: Integers) -> Floats:
     return input_tokens / PREFILL_TOKENS_PER_S + output_tokens / DECODE_TOKENS_PER_S
 

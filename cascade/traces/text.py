@@ -22,11 +22,14 @@ Record = dict[str, Any]
 Meaning = TypeVar("Meaning")
 
 BATCH_ROWS = 100_000
+BYTE_ORDER_MARK = "\ufeff"  # which turns up in the middle of files that were joined
 TITLE_LINES = 100  # the most that may stand above a header
 
 _PIECE_BYTES = 4_000_000
 _DELIMITERS = ",;\t|"
 _SEPARATOR = "\0"  # which no text holds
+_ID_LISTS = re.compile(r'"hash_ids": ?\[([^\]]*)\]')
+_NEXT_VALUE = re.compile(rf"[^\s{BYTE_ORDER_MARK}]")
 _COMMENTS = re.compile(r"(?:\s*+(?:#|//).*\n)++(?=\s*[{\[])")
 
 
@@ -81,7 +84,7 @@ def text_pieces(file: BinaryIO, name: object, report: Progress = ignore_progress
         if (at := text.find("\0")) >= 0:
             raise TraceError(storage.NOT_TEXT, line + text.count("\n", 0, at))
         characters += len(text)
-        _check_unpacked_size(characters, file.tell())
+        check_unpacked_size(characters, file.tell(), limits.MAX_EXPANSION)
         next_line = line + text.count("\n")
         if next_line > limits.MAX_ROWS + 2:  # besides a header
             raise TraceError(f"has more than {limits.MAX_ROWS:,} lines, which is the limit. Split it.")
@@ -90,13 +93,25 @@ def text_pieces(file: BinaryIO, name: object, report: Progress = ignore_progress
         report(file.tell())
 
 
-def _unpacked(file: BinaryIO) -> Iterator[bytes]:
+def decompressed(file: BinaryIO) -> BinaryIO:
     from xopen import xopen  # which imports every decompressor
 
-    try:
-        stream = xopen(file, "rb", threads=0)
+    return xopen(file, "rb", threads=0)
+
+
+def _unpacked(file: BinaryIO) -> Iterator[bytes]:
+    with unpacking_faults():
+        stream = decompressed(file)
         while chunk := stream.read(_PIECE_BYTES):
             yield chunk
+
+
+@contextlib.contextmanager
+def unpacking_faults() -> Iterator[None]:
+    try:
+        yield
+    except TraceError:
+        raise
     except Exception as error:  # each decompressor has a class of its own
         raise TraceError(f"is damaged or cut short ({error}). Copy or download it again.") from None
 
@@ -115,14 +130,14 @@ def _ending_with_lines(texts: Iterable[str]) -> Iterator[str]:
         yield pending
 
 
-def _check_unpacked_size(characters: int, packed_bytes: int) -> None:
+def check_unpacked_size(characters: int, packed_bytes: int, expansion: int) -> None:
     if characters > limits.MAX_UNPACKED_BYTES:
         raise TraceError(
             f"holds more than {limits.MAX_UNPACKED_BYTES / 1e9:g} GB of text, which is the limit. Split it."
         )
-    if characters > max(limits.FREE_UNPACKED_BYTES, limits.MAX_EXPANSION * packed_bytes):
+    if characters > max(limits.FREE_UNPACKED_BYTES, expansion * packed_bytes):
         raise TraceError(
-            f"unpacks to more than {limits.MAX_EXPANSION} times its size, which is the limit. "
+            f"unpacks to more than {expansion:,} times its size, which is the limit. "
             "If it really is a trace, unpack it first."
         )
 
@@ -140,16 +155,45 @@ def read_table(
     return header, (_filled(rows, len(header.names)) for rows in parts)
 
 
+def with_headers_emptied(rows: TableRows, names: list[str]) -> TableRows:
+    """Where exports were joined, the header comes again. Such a row stays, without values, to be counted."""
+    padding = f' "{BYTE_ORDER_MARK}'
+    repeats = []
+    for row in rows.column(0).str.strip_chars(padding).is_in(names).arg_true():
+        cells = [cell.strip(padding) for cell in rows.cells[row]]
+        if [*filter(None, cells)] == [*filter(None, names)]:
+            repeats.append(row)
+        elif len({*cells} & {*names} - {""}) > max(1, len(names) // 2):
+            raise TraceError(
+                "another header, with other columns. Keep each export in a file of its own.", rows.lines[row]
+            )
+    if not repeats:
+        return rows
+    is_kept = ~pl.int_range(len(rows.cells), eager=True).is_in(repeats)
+    return rows._replace(cells=pl.select(pl.when(is_kept).then(rows.cells)).to_series())
+
+
 def _find_header(lines: list[str], recognise: Callable[[list[str]], Meaning]) -> Header[Meaning]:
     widest, complaint = 0, ColumnsNotFoundError("is empty.")
     for (line, content), delimiter in itertools.product(enumerate(lines, start=1), _DELIMITERS):
-        names = [name.strip() for name in next(csv.reader([content], delimiter=delimiter, skipinitialspace=True))]
+        names = _names_in(content, delimiter)
         try:
             return Header(line, delimiter, names, recognise(names))
         except ColumnsNotFoundError as error:
             if (width := sum(map(bool, names))) > widest:
                 widest, complaint = width, error
     raise complaint
+
+
+def widest_row(start: str) -> list[str]:
+    """Of the whole lines at a table's start, the one with the most names, under any delimiter."""
+    lines = [line[: csv.field_size_limit()] for line in start.split("\n")[:-1][:TITLE_LINES]]
+    rows = (_names_in(line, delimiter) for line, delimiter in itertools.product(lines, _DELIMITERS))
+    return max(rows, key=lambda names: sum(map(bool, names)), default=[])
+
+
+def _names_in(line: str, delimiter: str) -> list[str]:
+    return [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
 
 
 def _split(pieces: Iterator[Piece], delimiter: str) -> Iterator[TableRows]:
@@ -203,34 +247,71 @@ def without_comments(first: Piece) -> Piece:
     return first._replace(text="\n" * comments[0].count("\n") + first.text[comments.end() :]) if comments else first
 
 
+def with_long_lines(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """Only whole lines: one of JSON may hold a whole session, and be as long as a document."""
+    held: list[Piece] = []
+    for piece in pieces:
+        held.append(piece)
+        _check_document_size(sum(len(each.text) for each in held) if len(held) > 1 else 0)
+        if piece.text.endswith("\n"):
+            yield Piece(held[0].first_line, "".join(each.text for each in held))
+            held = []
+    if held:
+        yield Piece(held[0].first_line, "".join(each.text for each in held))
+
+
 def parse_json_lines(piece: Piece) -> list[tuple[int, Record]]:
     """Each object, after the number of its line."""
-    numbered = enumerate(piece.whole().split("\n"), start=piece.first_line)
+    numbered = enumerate(_with_ids_as_text(piece.text).split("\n"), start=piece.first_line)
     return [(line, _parse_line(content, line)) for line, content in numbered if content and not content.isspace()]
 
 
+def _with_ids_as_text(json_text: str) -> str:
+    """Block ids are most of a large trace, and `packed_ids` reads them without a Python object for each."""
+    parts = _ID_LISTS.split(json_text)
+    if any('"' in ids or "\n" in ids or "[" in ids or "\t" in ids for ids in parts[1::2]):
+        return json_text
+    parts[1::2] = [f'"hash_ids":"{ids}"' for ids in parts[1::2]]
+    return "".join(parts)
+
+
 def _parse_line(content: str, line: int) -> Record:
+    """The error quotes nothing, since the line may hold a message."""
     try:
-        record, cause = storage.parse_json(content), ""
+        record, cause = storage.parse_json(content.removeprefix(BYTE_ORDER_MARK)), ""
     except json.JSONDecodeError as error:
         record, cause = None, f" ({error.msg})"
     if not isinstance(record, dict):
-        raise TraceError(f"expected one whole JSON object on each line, found {content.strip()[:40]!r}{cause}.", line)
+        raise TraceError(f"expected one whole JSON object on each line{cause}. Correct the line, or remove it.", line)
     return record
 
 
-def parse_json_document(pieces: Iterable[Piece]) -> Any:
-    """JSON that is not laid out in lines."""
+def parse_json_documents(pieces: Iterable[Piece]) -> list[Any]:
+    """JSON that is not laid out in lines: one value, or several where files were joined."""
     texts, characters = [], 0
     for piece in pieces:
         texts.append(piece.text)
-        if (characters := characters + len(piece.text)) > limits.MAX_DOCUMENT_CHARACTERS:
-            raise TraceError(
-                f"is one piece of JSON of over {limits.MAX_DOCUMENT_CHARACTERS:,} characters, which is the limit. "
-                "Save it as JSON Lines."
-            )
+        _check_document_size(characters := characters + len(piece.text))
+    whole, documents = "".join(texts), []
     try:
-        return storage.parse_json("".join(texts))
+        return [storage.parse_json(whole)]
     except json.JSONDecodeError as error:
-        remedy = " Keep one run in each file, or one request on each line." if error.msg == "Extra data" else ""
-        raise TraceError(f"not valid JSON ({error.msg}).{remedy}", error.lineno) from None
+        if error.msg != "Extra data":
+            raise TraceError(f"not valid JSON ({error.msg}).", error.lineno) from None
+    end, decoder = 0, json.JSONDecoder()
+    try:
+        while start := _NEXT_VALUE.search(whole, end):
+            document, end = decoder.raw_decode(whole, start.start())
+            documents.append(document)
+    except ValueError as error:
+        problem = f"not valid JSON ({getattr(error, 'msg', 'a number has too many digits')})."
+        raise TraceError(problem, getattr(error, "lineno", 1)) from None
+    return documents
+
+
+def _check_document_size(characters: int) -> None:
+    if characters > limits.MAX_DOCUMENT_CHARACTERS:
+        raise TraceError(
+            f"is one piece of JSON of over {limits.MAX_DOCUMENT_CHARACTERS:,} characters, which is the limit. "
+            "Save it as JSON Lines."
+        )

@@ -33,7 +33,7 @@ class Trace:
     - `arrival_s`, `input_tokens`, `output_tokens`: NumPy arrays with a value for each request.
     - `class_index`, `tenant_index`: each request's position in `class_names` and in `tenant_names`.
     - `block_size`: how many tokens one block hash covers, or None if the trace has no hashes.
-    - `skipped`: how many of the file's requests were left out because they had no input or no output.
+    - `skipped`: how many of the file's rows were left out because their calls failed, or had no input or no output.
     - `notes`, `cautions`: what the reader inferred about the file, and what it warns of.
 
     A trace never changes: `window`, `sample` and `at_rate` return a new one.
@@ -90,10 +90,21 @@ class Trace:
 
     @property
     def ideal_hit_rate(self) -> float | None:
-        """The hit rate of an unlimited cache of prompts, as a share of the input tokens. None without hashes."""
+        """The hit rate of an unlimited cache of prompts, as a share of the input tokens. None without hashes.
+
+        Where the prefixes were built from a log's own cache counts, it includes the replies that the log reused.
+        """
         if self.block_size is None:
             return None
-        return self.prefixes.repeated_tokens() / int(self.input_tokens.sum())
+        is_built = self.cached_tokens is not None and self.block_size == 1
+        return self.prefixes.repeated_tokens(of_answers=is_built) / int(self.input_tokens.sum())
+
+    @property
+    def logged_hit_rate(self) -> float | None:
+        """The share of the input tokens that the log itself counts as cached. None if it has no such counts."""
+        if self.cached_tokens is None:
+            return None
+        return float(np.nansum(self.cached_tokens)) / int(self.input_tokens.sum())
 
     @property
     def checksum(self) -> str:
@@ -126,6 +137,9 @@ class Trace:
             "output_tokens": int(self.output_tokens.sum()),
             "block_size": self.block_size,
             "ideal_hit_rate": self.ideal_hit_rate,
+            "logged_hit_rate": self.logged_hit_rate,
+            "sessions": 0 if self.conversation is None else len(np.unique(self.conversation)),
+            "subagents": _count_subagents(self),
         }
 
     def window(self, start_s: float = 0, duration_s: float | None = None) -> Self:
@@ -164,6 +178,12 @@ AnyTrace = TypeVar("AnyTrace", bound=Trace)
 def _derived(trace: AnyTrace, label: str) -> AnyTrace:
     """No longer what its file holds, so that neither a cache nor a saved scenario may take it for that."""
     return replace(in_arrival_order(trace), name=f"{trace.name}, {label}", file_sha256=None, recipe=None)
+
+
+def _count_subagents(trace: Trace) -> int:
+    if trace.agent is None or trace.conversation is None:
+        return 0
+    return len(np.unique(np.column_stack([trace.conversation, trace.agent])[trace.agent > 0], axis=0))
 
 
 def select(trace: AnyTrace, requests: Integers) -> AnyTrace:
@@ -236,4 +256,5 @@ def with_lengths_scaled(trace: Trace, factor: float) -> Trace:
         input_tokens=np.maximum(1, scaled(trace.input_tokens)),
         output_tokens=np.maximum(1, scaled(trace.output_tokens)),
         prefixes=replace(trace.prefixes, end_tokens=scaled(trace.prefixes.end_tokens)),
+        cached_tokens=None if trace.cached_tokens is None else np.floor(trace.cached_tokens * factor),
     )

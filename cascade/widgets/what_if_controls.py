@@ -178,5 +178,7 @@ def as_command(scenario: Scenario, policies: Iterable[str]) -> str:
     for name, value in fields.items():
         flag = f"--{name.replace('_', '-')}"
         if name != "policy" and value != defaults[name]:
-            words += [flag] if value is True else [flag, json.dumps(value) if isinstance(value, dict) else str(value)]
+            words += (
+                [flag] if value is True else [flag, json.dumps(value) if isinstance(value, dict | list) else str(value)]
+            )
     return shlex.join([*words, *(word for policy in policies for word in ("--policy", policy))])

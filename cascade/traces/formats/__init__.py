@@ -11,13 +11,15 @@ from cascade.traces.formats.azure import Azure
 from cascade.traces.formats.bailian import Bailian
 from cascade.traces.formats.burstgpt import BurstGpt
 from cascade.traces.formats.mooncake import Mooncake
-from cascade.traces.formats.table import Layout, Table, plain_name
+from cascade.traces.formats.roles import plain_name
+from cascade.traces.formats.table import Layout, Table
 from cascade.traces.formats.vidur import Vidur
 from cascade.traces.formats.vllm_bench import VllmBench
+from cascade.traces.formats.weka import Weka
 from cascade.traces.limits import TraceError
 
 # The first that matches is taken, so a format comes before those whose columns it also has.
-FORMATS = (Bailian(), Vidur(), VllmBench(), Azure(), BurstGpt(), Mooncake(), AIPerf())
+FORMATS = (Weka(), Bailian(), Vidur(), VllmBench(), Azure(), BurstGpt(), Mooncake(), AIPerf())
 
 _PLAIN_TABLE = Table()
 

@@ -5,7 +5,13 @@ from cascade.traces.formats.mooncake import Mooncake
 
 class AIPerf(Mooncake):
     name = "aiperf"
-    own_names = {"arrival": "timestamp createdtime", "delay": "delay delayms"}
+    own_names = {
+        "arrival": "timestamp createdtime",
+        "delay": "delay delayms",
+        "turn_id": "requestid",
+        "context_mode": "contextmode",
+    }
+    may_hold_new_text = True
     usual_delay_s = 0.0
 
     def matches(self, names: set[str], is_json: bool) -> bool:

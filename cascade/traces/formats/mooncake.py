@@ -5,7 +5,9 @@ from cascade.traces.formats.table import Table
 
 class Mooncake(Table):
     name = "mooncake"
-    own_names = {"arrival": "timestamp", "input": "inputlength", "output": "outputlength"}
+    own_names = {"arrival": "timestamp", "input": "inputlength", "output": "outputlength", "turn_id": "requestid"}
+    family = "mooncake"
+    mixes_models = True
     time_unit = "ms"
 
     def matches(self, names: set[str], is_json: bool) -> bool:

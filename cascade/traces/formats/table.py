@@ -1,57 +1,29 @@
-"""The plain table: the usual names for each column's role. Every other format is a table with rules of its own."""
+"""The plain table, which finds each column's role by its name. Every other format is a table with rules of its own."""
 
 import math
 import re
 from collections.abc import Mapping
-from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
-from cascade.errors import unknown_name
+import polars as pl
+
 from cascade.traces.cells import Cells
+from cascade.traces.formats.roles import (
+    RANKED,
+    TIMES,
+    USUAL_NAMES,
+    VAGUE_NAMES,
+    plain_name,
+    role_and_unit,
+    stem_and_unit,
+)
 from cascade.traces.limits import ColumnsNotFoundError, TraceError
 from cascade.traces.text import Record
 
 PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 EPOCH_RANGE_S = (1.4e9, 2.2e9)  # the years 2014 to 2039
 
-# Names are compared without their case, spaces and punctuation, and without the unit that a time's name ends with.
-_USUAL_NAMES = {
-    "arrival": "arrival arrivals arrivaltime arrivedat timestamp timestamps createdtime createdat starttime "
-    "starttimes startedat requesttime sendtime sentat submittime receivedat timestampstart",
-    "input": "inputtokens inputlength inputlen inputlens inputtokencount numinputtokens inputsequencelength isl "
-    "prompttokens promptlength promptlen numprompttokens usageprompttokens usageinputtokens tokensin "
-    "contexttokens requesttokens prefilltokens numprefilltokens",
-    "output": "outputtokens outputlength outputlen outputlens outputtokencount numoutputtokens "
-    "outputsequencelength osl completiontokens usagecompletiontokens usageoutputtokens tokensout generatedtokens "
-    "responsetokens responselength decodetokens numdecodetokens",
-    "class": "class classname requestclass sloclass serviceclass",
-    "tenant": "tenant tenantid tenantname customer customerid",
-    "ttft_slo": "ttftslo slottft ttfttarget targetttft slo",
-    "tpot_slo": "tpotslo slotpot tpottarget targettpot",
-    "hash_ids": "hashids blockhashids blockhashes prefixhashes",
-    "block_size": "blocksize",
-    "prefix_id": "prefixid prefixgroup",
-    "prefix_tokens": "prefixtokens prefixlength prefixlen",
-    "session": "session sessionid conversationid chatid",
-    "delay": "delay thinktime",
-    "turn_id": "",
-    "previous_turn_id": "",
-}
-# These count only where no usual name is there, and the reader says that it took them.
-_VAGUE_NAMES = {
-    "arrival": "time ts t start created datetime date offset",
-    "input": "input in prompt",
-    "output": "output out completion",
-}
-_TIMES = ("arrival", "ttft_slo", "tpot_slo", "delay")
-_UNITS = {
-    **dict.fromkeys(("s", "sec", "secs", "seconds"), "s"),
-    **dict.fromkeys(("ms", "msec", "millis", "milliseconds"), "ms"),
-    **dict.fromkeys(("us", "µs", "μs", "micros", "microseconds"), "us"),
-    **dict.fromkeys(("ns", "nanos", "nanoseconds"), "ns"),
-}
 _UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
-_CLOCK_WORDS = ("unix", "epoch", "utc")
 _MOST_LISTED = 12
 
 
@@ -60,6 +32,8 @@ class Column(NamedTuple):
     unit: str | None = None  # that its name states
     usual_unit: str | None = None  # that its format implies
     is_guess: bool = False
+    is_chosen: bool = False  # by the user
+    merge: Literal["agree", "first", "sum"] = "agree"  # where a row has a value under several of the names
 
 
 class Layout(NamedTuple):
@@ -74,23 +48,40 @@ class Table:
     """A trace format. The defaults are the plain table's, and a subclass states only where it differs."""
 
     name = "table"
+    family: str | None = None  # the name of a format whose files are read together with this one's
     # By role, spelt as by `plain_name`, with spaces between alternatives. These come before the usual names.
     own_names: ClassVar[Mapping[str, str]] = {"input": "inputtokens", "output": "outputtokens"}
     absent_roles: tuple[str, ...] = ()  # which the usual names must not fill
     time_unit: str | None = None  # of its own columns
     block_size: int | None = None  # where neither the user nor the file states one
     hashes_may_cover_output = False
+    ids_are_tokens = False  # and not hashes of blocks
     usual_delay_s = math.nan  # before a later turn that has neither an arrival nor a delay; NaN makes that a fault
-    document_keys: tuple[str, ...] = ()  # any of which marks a JSON object as one for `requests_in` to take apart
+    has_start_times = True  # if not, each session's times count from its own start
+    may_hold_new_text = False  # in place of whole prompts, without saying so
+    may_lack_counts = False  # in a row that does not say that its call failed
+    mixes_models = False  # as a matter of course, so that the user need not choose one
+    comes_in_parts = False  # so that several files on a command line are one log, whatever their times
+    is_one_record = False  # to a file
+    failed_statuses: tuple[str, ...] = ()  # besides the usual ones
+    side_files: str | None = None  # a pattern for the paths that lie beside its logs and hold no requests
+    reuse_pattern = "hash|prefix|cache.*token"  # for the names of columns that seem to tell of reuse
 
     def matches(self, names: set[str], is_json: bool) -> bool:
         """Whether columns with these plain names are in this format."""
         return {self.own_names["input"], self.own_names["output"]} <= names
 
-    def requests_in(self, document: Record) -> list[Any]:
-        """The requests of a file that is one JSON object."""
-        lists = [each for each in document.values() if isinstance(each, list) and each and isinstance(each[0], dict)]
-        return lists[0] if len(lists) == 1 else [document]
+    def claims(self, record: Record) -> bool:
+        """Whether a JSON object shows that its file is for `requests_in` to take apart."""
+        return False
+
+    def requests_in(self, record: Record) -> list[Record]:
+        """The rows that a JSON object stands for."""
+        return [record]
+
+    def settle(self, table: pl.DataFrame, notes: list[str]) -> pl.DataFrame:
+        """Give the columns, which go by their roles, the plain table's meanings; and drop rows that are no calls."""
+        return table
 
     def class_of_file(self, file_name: str) -> str | None:
         """The class of the requests that name none, if the file's name gives it."""
@@ -103,43 +94,81 @@ class Table:
         """What to tell the user when nothing but the format gives the unit of the arrivals."""
         return None
 
+    def find(self, role: str, names: list[str]) -> Column | None:
+        """The column that has this role, if any has."""
+        own = [name for name in names if plain_name(name) in self.own_names.get(role, "").split()]
+        ours = [name for name in names if role == "arrival" and stem_and_unit(name) == ("arrival", "s")]
+        usual = [] if role in self.absent_roles else _among(USUAL_NAMES, role, names)
+        if not (found := own or ours or usual or _among(VAGUE_NAMES, role, names)):
+            return None
+        if role in RANKED:
+            return ranked(role, found)
+        units = {stem_and_unit(name)[1] or (self.time_unit if own else None) for name in found}
+        if role in TIMES and len(units) > 1:
+            raise TraceError(f"has several columns for the {role}: {listed(found)}. {how_to_choose(role, found[0])}")
+        return Column(tuple(found), stem_and_unit(found[0])[1], is_guess=not (own or ours or usual))
+
     def layout(self, names: list[str], mapped: Mapping[str, str]) -> Layout:
         """`mapped` holds the user's choices: from a name that Cascade knows to the column's own, or to "" for none."""
         chosen = {role_and_unit(ours)[0]: _chosen_column(ours, theirs, names) for ours, theirs in mapped.items()}
-        free = [name for name in names if not any(name in column.names for column in chosen.values())]
+        taken = {name for role, column in chosen.items() if not role.startswith("extra") for name in column.names}
+        free = [name for name in names if name not in taken]
         own_names = " ".join(self.own_names.values()).split()
 
         columns = {}
-        for role in _USUAL_NAMES:
-            column = chosen.get(role) or _find(role, free, self)
+        for role in {**USUAL_NAMES, **self.own_names}:
+            column = chosen.get(role) or self.find(role, free)
             if column and column.names:
                 is_own = plain_name(column.names[0]) in own_names
                 columns[role] = column._replace(usual_unit=self.time_unit if is_own else None)
         for role in ("input", "output"):
             if role not in columns:
                 raise ColumnsNotFoundError(
-                    f"is in no known trace format: no column of {role} tokens is among {_listed(names)}. "
+                    f"is in no known trace format: no column of {role} tokens is among {listed(names)}. "
                     f"Name it with trace_columns, as in --trace-columns {role}=NAME."
                 )
-        if "hash_ids" in columns or not {"prefix_id", "prefix_tokens"} <= columns.keys():
-            columns = {role: column for role, column in columns.items() if not role.startswith("prefix")}
-        delay = columns.get("delay", Column(()))
-        is_think_time = "arrival" not in columns or delay.unit or delay.usual_unit or "delay" in chosen
-        if "session" not in columns or not is_think_time:
-            columns.pop("delay", None)  # which is then some other delay, such as a queue's
-        shows_reuse = bool({"hash_ids", "prefix_id"} & {*columns} or "hash_ids" in chosen)
-        unread = () if shows_reuse else tuple(name for name in free if re.search("hash|prefix", name.lower()))
+        columns = {role: column for role, column in columns.items() if _is_meant(role, columns)}
+        shows_reuse = {"hash_ids", "prefix_id", "cached_tokens", "cache_read"} & {*columns, *chosen}
+        unread = () if shows_reuse else tuple(name for name in free if re.search(self.reuse_pattern, name.lower()))
         return Layout(self, columns, unread)
 
 
-def role_and_unit(name: str) -> tuple[str, str | None]:
-    """What a key of `trace_columns` stands for."""
-    stem, unit = _stem_and_unit(name)
-    for role, usual in _USUAL_NAMES.items():
-        known = [plain_name(role), *usual.split()]
-        if (stem if role in _TIMES else plain_name(name)) in known:
-            return role, unit if role in _TIMES else None
-    raise unknown_name("key in trace_columns", name, _USUAL_NAMES)
+def _is_meant(role: str, columns: dict[str, Column]) -> bool:
+    """Whether the other columns bear out the role that a column's name suggests."""
+    column = columns[role]
+    has_unit = bool(column.unit or column.usual_unit or column.is_chosen)
+    if role.startswith("prefix"):
+        return "hash_ids" not in columns and {"prefix_id", "prefix_tokens"} <= columns.keys()
+    if role in ("delay", "delay_after"):  # or else it is some other delay, such as a queue's
+        return bool({"session", "wait_for"} & columns.keys()) and (has_unit or "arrival" not in columns)
+    return {"latency": has_unit, "end": "arrival" in columns}.get(role, True)
+
+
+def _among(known: Mapping[str, str], role: str, names: list[str]) -> list[str]:
+    stems = known.get(role, "").split()
+    return [name for name in names if (stem_and_unit(name)[0] if role in TIMES else plain_name(name)) in stems]
+
+
+def ranked(role: str, names: list[str]) -> Column | None:
+    """One column of these, in which the earlier names win. Times in another unit than the first's are left out."""
+    if not names:
+        return None
+    unit = stem_and_unit(names[0])[1]
+    alike = (name for name in dict.fromkeys(names) if role not in TIMES or stem_and_unit(name)[1] == unit)
+    return Column(tuple(alike), unit, merge="first")
+
+
+def objects_in(record: Record, key: str) -> list[Record]:
+    """For `requests_in`: the list of objects under a key, which may be missing."""
+    objects: Any = record.get(key) or []
+    if not isinstance(objects, list) or not all(isinstance(each, dict) for each in objects):
+        raise TraceError(f"{key} must be a list of JSON objects.")
+    return objects
+
+
+def with_roles(table: pl.DataFrame, **types: type[pl.DataType]) -> pl.DataFrame:
+    """For `settle`: the table, with an empty column for each of these roles that it lacks."""
+    return table.with_columns(**{role: pl.lit(None, dtype) for role, dtype in types.items() if role not in table})
 
 
 def arrival_unit(column: Column, least: float, most: float, stated: str | None, notes: list[str]) -> str:
@@ -184,44 +213,14 @@ def _chosen_column(ours: str, theirs: str, names: list[str]) -> Column:
     if not theirs:
         return Column(())
     if not matches:
-        raise ColumnsNotFoundError(f"has no column {theirs!r} for trace_columns, only {_listed(names)}.")
-    return Column(tuple(matches), role_and_unit(ours)[1] or _stem_and_unit(theirs)[1])
-
-
-def _find(role: str, names: list[str], trace_format: Table) -> Column | None:
-    def stems_among(known: str) -> list[str]:
-        stems = known.split()
-        return [name for name in names if (_stem_and_unit(name)[0] if role in _TIMES else plain_name(name)) in stems]
-
-    own = [name for name in names if plain_name(name) in trace_format.own_names.get(role, "").split()]
-    ours = [name for name in names if role == "arrival" and _stem_and_unit(name) == ("arrival", "s")]
-    usual = [] if role in trace_format.absent_roles else stems_among(_USUAL_NAMES[role])
-    if not (found := own or ours or usual or stems_among(_VAGUE_NAMES.get(role, ""))):
-        return None
-    units = {_stem_and_unit(name)[1] or (trace_format.time_unit if own else None) for name in found}
-    if role in _TIMES and len(units) > 1:
-        raise TraceError(f"has several columns for the {role}: {_listed(found)}. {how_to_choose(role, found[0])}")
-    return Column(tuple(found), _stem_and_unit(found[0])[1], is_guess=not (own or ours or usual))
+        raise ColumnsNotFoundError(f"has no column {theirs!r} for trace_columns, only {listed(names)}.")
+    return Column(tuple(matches), role_and_unit(ours)[1] or stem_and_unit(theirs)[1], is_chosen=True)
 
 
 def how_to_choose(role: str, name: str) -> str:
     return f"Choose one with trace_columns, as in --trace-columns '{role}={name}'."
 
 
-def plain_name(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).lower()
-
-
-@lru_cache(maxsize=4096)
-def _stem_and_unit(name: str) -> tuple[str, str | None]:
-    """By words, since `timestamp_s` is in seconds and `timestamps` need not be."""
-    words = re.split(r"[\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    words = [word for word in words if word and word not in _CLOCK_WORDS]
-    if len(words) > 1 and words[-1] in _UNITS:
-        return "".join(words[:-1]), _UNITS[words[-1]]
-    return "".join(words), None
-
-
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     shown = [f"{name!r:.40}" for name in names[:_MOST_LISTED]]
     return ", ".join([*shown, "…"] if len(names) > _MOST_LISTED else shown) or "its columns"
