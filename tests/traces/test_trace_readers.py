@@ -18,9 +18,9 @@ def bailian(chat_id, tokens, ids):
     return {**mooncake(chat_id, tokens, ids), "chat_id": chat_id, "parent_chat_id": -1}
 
 
-def zipped(content):
+def workbook():
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
-        archive.writestr(zipfile.ZipInfo("trace.csv"), content)
+        archive.writestr(zipfile.ZipInfo("[Content_Types].xml"), "<Types/>")
     return file.getvalue()
 
 
@@ -121,7 +121,7 @@ GOOD = mooncake(0, 1024, [1, 2])
         pytest.param(AZURE.encode("utf-16-le"), "line 1: not UTF-8", id="UTF-16 without its mark"),
         (f"{PLAIN},class\r0,1,1,a\r1,1,1,\xc9quipe".encode("mac-roman"), "line 3: not UTF-8"),
         (b"PAR1 and no more", "damaged"),
-        pytest.param(zipped(AZURE), "unpack it; .*save the sheet as CSV", id="zip"),
+        pytest.param(workbook(), "save the sheet as CSV", id="workbook"),
         (" \n", "is empty"),
     ],
 )
