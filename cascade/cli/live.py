@@ -58,16 +58,19 @@ def replay(
         Path | None,
         typer.Option(metavar="FILE", help="The server's decision log, which adds the causes of violations."),
     ] = None,
-    timeout_s: Annotated[float, typer.Option(help="Fail a request after this many seconds of silence.")] = 600.0,
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary in a JSON list, as `run` does.")] = False,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Save the result in this folder.")] = None,
     **flags: Any,
 ) -> None:
-    """Send a trace's requests to a server, each at its time, and measure goodput as the simulator does."""
+    """Play a trace's requests or sessions against a server, and measure goodput as the simulator does.
+
+    A request also fails after --timeout-s seconds of silence at any later stage, or 600 without that flag.
+    """
     if file is None and flags["trace"] is None:
         raise CascadeError("Name the requests to send, with --trace or in a scenario file.")
     scenario = scenario_from(file, flags)
     if out is not None:
         storage.check_writable(out)
-    result = live.replay(url, scenario, decision_log=decision_log, timeout_s=timeout_s)
+    silence = {"timeout_s": scenario.timeout_s} if flags["timeout_s"] else {}
+    result = live.replay(url, scenario, decision_log=decision_log, **silence)
     report([result], result, as_json, out)
