@@ -10,6 +10,7 @@ from cascade.traces.describing import hit_rate_by_cache_size
 from cascade.traces.prefix_tree import Integers
 from cascade.traces.trace import DEFAULT_CLASS, Trace
 
+_GROUPS = ("sessions", "subagents")
 _MOST_GROUPS = 8
 _SPELLS = 12
 _MOST_SIZES = 12
@@ -60,10 +61,14 @@ def _heading(trace: Trace) -> list[str]:
     reuse = "no hashes, so no reuse"
     if trace.block_size:
         reuse = f"block size {trace.block_size:,}; ideal hit rate {numbers.percent(summary['ideal_hit_rate'])}"
+    if summary["logged_hit_rate"] is not None:
+        reuse += f"; logged hit rate {numbers.percent(summary['logged_hit_rate'])}"
+    groups = [f"{summary[key]:,} {key if summary[key] > 1 else key[:-1]}" for key in _GROUPS if summary[key]]
     return [
         f"{short_name(trace.name, trace.stand_in)}: {len(trace):,} requests {span}",
         f"Format {trace.format}; {trace.skipped:,} rows skipped; {reuse}",
         f"{summary['input_tokens']:,} input and {summary['output_tokens']:,} output tokens",
+        *([" with ".join(groups)] if groups else []),
     ]
 
 

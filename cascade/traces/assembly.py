@@ -8,6 +8,7 @@ import polars as pl
 from cascade.traces import limits, prompts, selection, sessions, timing, waits
 from cascade.traces.files import Places
 from cascade.traces.formats.roles import EXTRAS
+from cascade.traces.formats.table import Caution
 from cascade.traces.gathering import Rows, floats, has_values, integers
 from cascade.traces.limits import TraceError
 from cascade.traces.prefix_tree import Integers
@@ -77,8 +78,8 @@ def _assembled(rows: Rows, table: pl.DataFrame, reading: Reading, places: Places
         prefixes=prefixes,
         block_size=block_size,
         skipped=skipped,
-        notes=tuple(dict.fromkeys(notes)),
-        cautions=tuple(cautions),
+        notes=tuple(note for note in dict.fromkeys(notes) if not isinstance(note, Caution)),
+        cautions=(*cautions, *(str(note) for note in notes if isinstance(note, Caution))),
         tenant_index=tenant_index,
         tenant_names=tenant_names,
         conversation=integers(table["conversation"]) if "conversation" in table else None,

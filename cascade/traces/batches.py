@@ -78,7 +78,7 @@ def _from_table(first: Piece, rest: Iterator[Piece], mapped: Mapping[str, str]) 
 
 
 def _has_json_lines(first: Piece) -> bool:
-    return any(line.startswith('{"') for line in first.text.split("\n", text.TITLE_LINES)[: text.TITLE_LINES])
+    return any(re.match(r'\{"\w', line) for line in first.text.split("\n", text.TITLE_LINES)[: text.TITLE_LINES])
 
 
 def _table_batch(rows: text.TableRows, header: text.Header[Layout]) -> Batch:

@@ -1,9 +1,12 @@
 """Whole prompts, from counts that leave a part out; and the prefixes that they share, from whatever a file tells."""
 
+import re
+
 import numpy as np
 import polars as pl
 
 from cascade.traces import limits, reuse, sessions, waits
+from cascade.traces.formats.roles import plain_name
 from cascade.traces.formats.table import with_roles
 from cascade.traces.gathering import Rows, floats, has_values, integers
 from cascade.traces.hashes import Blocks, Hashed, fold_hashes, fold_named_prefixes, keep_apart, settle_blocks
@@ -25,14 +28,20 @@ _MEANINGS = {
     _NEW_WITH_REPLIES: "only each turn's new text with the last reply, and added the earlier turns",
     GROWING: "whole prompts that each start with the turn before and its reply",
 }
+_APART = ("cache_read", "cache_write")
+_ANTHROPICS_INPUT = re.compile("(?<!total)inputtokens$")
 _MOST_TURNS = 0.8  # since contexts are also compacted
 _ENOUGH_TURNS = 10  # to rule out that they all grew by chance
 
 
 def with_cached_parts(rows: Rows, table: pl.DataFrame) -> pl.DataFrame:
     """`cache_read` and `cache_write` count apart from `input`, unless `whole_input` shows that it has them."""
-    name = rows.layout.columns["input"].names[0]
+    column = rows.layout.columns["input"]
+    name = column.names[0]
     if "cache_read" in table or "cache_write" in table:
+        is_said_apart = any(each.is_chosen for role, each in rows.layout.columns.items() if role in _APART)
+        if not is_said_apart and not any(_ANTHROPICS_INPUT.search(plain_name(each)) for each in column.names):
+            table = table.with_columns(whole_input="input")
         counts = dict.fromkeys(("cache_read", "cache_write", "whole_input", "cached_tokens"), pl.Int32)
         full, read = with_roles(table, model=pl.String, **counts), pl.col("cache_read")
         is_whole = pl.col("whole_input").is_not_null() & ~(read > pl.col("whole_input")).any().over("model")
@@ -67,7 +76,7 @@ def with_history(rows: Rows, table: pl.DataFrame, stated: str | None) -> pl.Data
         meaning, is_timed = pl.col("meaning"), "arrival" in table and not table["arrival"].has_nulls()
         added = pl.col("input").cast(pl.Int64) + pl.when(meaning == NEW).then("output").otherwise(0).fill_null(0)
         added = (
-            pl.when(pl.col("^failed$").fill_null(False) if "failed" in table else False)
+            pl.when(pl.col("failed").fill_null(False) if "failed" in table else False)
             .then(0)
             .otherwise(added.fill_null(0))
         )

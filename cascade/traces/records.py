@@ -108,7 +108,7 @@ def _holding_key(sample: list[Record], mapped: Mapping[str, str], is_lone: bool)
 
 
 def _held(record: Record, key: str) -> list[Any]:
-    """They belong to the session that their holder names, which starts when it says."""
+    """They belong to the session that their holder names."""
     flat = _flattened(record, opens_text=False)
     held = flat[key] if isinstance(flat.get(key), list) else []
     shared = {name: value for name, value in flat.items() if plain_name(name) in USUAL_NAMES["session"].split()}

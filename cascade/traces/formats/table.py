@@ -36,6 +36,10 @@ class Column(NamedTuple):
     merge: Literal["agree", "first", "sum"] = "agree"  # where a row has a value under several of the names
 
 
+class Caution(str):
+    """Among a reader's notes, one that the user is warned of."""
+
+
 class Layout(NamedTuple):
     """Which of a file's columns has which role."""
 

@@ -11,6 +11,7 @@ from cascade.traces.limits import TraceError
 from cascade.traces.text import Record
 
 _ROUNDING_S = 0.01
+_CLOCK_TICK_S = 1.0
 _CLOCKS = {"subagent": "their subagent's start", "session": "their session's start"}
 
 
@@ -66,7 +67,14 @@ class Weka(Table):
         """Every object is a session of its own, even if its id repeats."""
         clocks = with_roles(table, kind=pl.String)["kind"].drop_nulls().unique(maintain_order=True)
         notes += [f"inferred that subagents' times count from {_CLOCKS[clock]}" for clock in clocks if clock in _CLOCKS]
-        return table.with_columns(session=(pl.col("turn") == 0).cum_sum()).drop("turn")
+        table = table.with_columns(session=(pl.col("turn") == 0).cum_sum())
+        if not {"delay", "arrival", "subagent"} <= {*table.columns}:
+            return table
+        # After a reply whose time was not recorded, `think_time` still counts from an earlier one.
+        is_stale = pl.col("delay") > pl.col("arrival").diff().over("session", "subagent") + _CLOCK_TICK_S
+        if stale := table.select(is_stale.sum()).item():
+            notes.append(f"left out {stale:,} think times that are longer than the time since the turn before")
+        return table.with_columns(delay=pl.when(is_stale).then(None).otherwise("delay"))
 
 
 def _walk(
