@@ -43,6 +43,7 @@ benchmarks: .venv/development
 	$(BIN)/python benchmarks/full_trace.py
 	$(BIN)/python benchmarks/against_release.py $(wildcard $(CASCADE_REFERENCE_DATA)/traces/mooncake_conversation.jsonl)
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/sessions.py
 	$(BIN)/python benchmarks/loading.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/against_vidur.py
 	$(BIN)/python benchmarks/sequence_overhead.py

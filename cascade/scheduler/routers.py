@@ -5,7 +5,7 @@ from cascade.profiles.step_times import TABLE_TOKENS
 from cascade.records import Instance, PolicyState, Request
 
 # Assumed, since a router cannot know an output's length: for how many steps a request shares its instance's batch.
-SHARED_STEPS = 256
+SHARED_STEPS = 64
 
 
 @compiled
