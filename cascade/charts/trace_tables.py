@@ -60,7 +60,8 @@ def _heading(trace: Trace) -> list[str]:
     span = f"over {numbers.duration(trace.duration_s)}" if trace.has_arrivals else "without arrivals"
     reuse = "no hashes, so no reuse"
     if trace.block_size:
-        reuse = f"block size {trace.block_size:,}; ideal hit rate {numbers.percent(summary['ideal_hit_rate'])}"
+        blocks = f"block size {trace.block_size:,}; " if trace.block_size > 1 else ""
+        reuse = f"{blocks}ideal hit rate {numbers.percent(summary['ideal_hit_rate'])}"
     if summary["logged_hit_rate"] is not None:
         reuse += f"; logged hit rate {numbers.percent(summary['logged_hit_rate'])}"
     groups = [f"{summary[key]:,} {key if summary[key] > 1 else key[:-1]}" for key in _GROUPS if summary[key]]

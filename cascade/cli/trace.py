@@ -1,7 +1,6 @@
 """`cascade trace`."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +10,7 @@ from cascade import catalog, storage
 from cascade.cli.flags import TRACE_HELP, scenario_from, with_scenario_flags
 from cascade.errors import CascadeError, printable
 from cascade.scenario import LOADING_FIELDS, loading_arguments, played
-from cascade.traces.trace import Trace, in_arrival_order
+from cascade.traces.trace import Trace, in_arrival_order, retimed
 
 Traces = Annotated[list[str], typer.Argument(metavar="[CLASS=]TRACE", help=TRACE_HELP)]
 
@@ -95,7 +94,7 @@ def _workload(traces: list[str], flags: dict[str, Any]) -> Trace:
 
     scenario = scenario_from(None, {**flags, "trace": traces})
     trace, arrival_s = played(scenario, load_trace(**loading_arguments(scenario)))
-    return in_arrival_order(replace(trace, arrival_s=arrival_s))
+    return in_arrival_order(retimed(trace, arrival_s))
 
 
 def _print_details(trace: Trace, as_json: bool) -> None:

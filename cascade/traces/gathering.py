@@ -86,6 +86,12 @@ class Rows:
             typed["hash_ids"] = self._kept_ids(hashes.values)
         is_unserved = cells["input"].values.is_null() & cells["output"].values.is_null()
         is_unserved = is_unserved if failed is None else is_unserved | failed
+        if (
+            self.has_dates is None
+            and "arrival" in cells
+            and (times := cells["arrival"].values.filter(~is_unserved)).count()
+        ):
+            self.has_dates = holds_dates(times)
         typed |= {role: self._tolerantly(role, column, batch, is_unserved) for role, column in cells.items()}
         table = pl.DataFrame(typed)
         if name := batch.layout.format.class_of_file(file_name):
@@ -101,8 +107,6 @@ class Rows:
             raise TraceError(f"arrivals change from {earlier.names[0]} to {later.names[0]} near here.", batch.lines[0])
         trace_format = self.layout.format if isinstance(self.layout.format, type(now.format)) else now.format
         self.layout, self._last = Layout(trace_format, self.layout.columns | now.columns, now.unread), now
-        if self.has_dates is None and "arrival" in cells and cells["arrival"].values.count():
-            self.has_dates = holds_dates(cells["arrival"].values)
 
     def _kept_ids(self, packed: pl.Series) -> pl.Series:
         self._id_bytes += int(packed.bin.size().sum())

@@ -14,6 +14,7 @@ from cascade.storage import PathLike, drafted
 from cascade.traces import limits, sessions
 from cascade.traces.prefix_tree import Integers, PrefixTree
 from cascade.traces.sessions import Floats
+from cascade.traces.turns import link_turns
 
 DEFAULT_CLASS = "default"
 
@@ -159,7 +160,7 @@ class Trace:
         if not 0 < qps < math.inf or len(self) / qps > limits.MAX_DURATION_S:
             raise CascadeError(f"qps must be above 0, and high enough to send the requests within 30 years, not {qps}.")
         if self.has_arrivals:
-            paced = replace(self, arrival_s=self.arrival_s / load_factor(self, qps))
+            paced = retimed(self, self.arrival_s / load_factor(self, qps))
         else:
             paced = with_poisson_arrivals(self, qps, seed)
         return _derived(paced, f"at {qps:g} a second")
@@ -195,6 +196,16 @@ def select(trace: AnyTrace, requests: Integers) -> AnyTrace:
         waits = position[trace.waits]
         columns["waits"] = waits[(waits != sessions.NO_TURN).all(axis=1)]
     return replace(trace, arrival_s=arrival_s, prefixes=trace.prefixes.select(requests), **columns)
+
+
+def retimed(trace: AnyTrace, arrival_s: Floats) -> AnyTrace:
+    """With other arrivals. Its think times are written down first, since the new times would no longer show them."""
+    if trace.conversation is None or np.array_equal(arrival_s, trace.arrival_s):
+        return replace(trace, arrival_s=arrival_s)
+    turns = link_turns(trace)
+    note = f"kept the think times from before the rate changed, of which {turns.assumed:,} rest on an assumed latency"
+    notes = (*trace.notes, note) if turns.assumed else trace.notes
+    return replace(trace, arrival_s=arrival_s, waits=turns.waits, think_s=turns.think_s, notes=notes)
 
 
 def in_arrival_order(trace: AnyTrace) -> AnyTrace:

@@ -1,17 +1,39 @@
 """Which turns of a session wait for which, and for how long: as the file states it, or as its times show."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cascade.traces.prefix_tree import Integers
 from cascade.traces.sessions import NO_TURN, Floats, assumed_latency_s, previous_turns, with_delayed_turns
-from cascade.traces.trace import Trace
 
 _CLOCK_TICK_S = 1.0  # many logs round their times to this, so that one turn seems to overlap the next
 
 Flags = NDArray[np.bool_]
+
+
+class Logged(Protocol):
+    """The fields of a Trace that tell of its turns. It is not imported, since it links its own before it is retimed."""
+
+    @property
+    def arrival_s(self) -> Floats: ...
+    @property
+    def input_tokens(self) -> Integers: ...
+    @property
+    def output_tokens(self) -> Integers: ...
+    @property
+    def conversation(self) -> Integers | None: ...
+    @property
+    def agent(self) -> Integers | None: ...
+    @property
+    def waits(self) -> Integers | None: ...
+    @property
+    def gaps_s(self) -> Floats | None: ...
+    @property
+    def think_s(self) -> Floats | None: ...
+    @property
+    def latency_s(self) -> Floats | None: ...
 
 
 class Turns(NamedTuple):
@@ -21,8 +43,8 @@ class Turns(NamedTuple):
     assumed: int  # how many of the think times rest on an assumed latency
 
 
-def link_turns(trace: Trace) -> Turns:
-    count, sent_s = len(trace), _logged_times_s(trace)
+def link_turns(trace: Logged) -> Turns:
+    count, sent_s = len(trace.arrival_s), _logged_times_s(trace)
     stated_s, latency_s = (
         np.full(count, np.nan) if each is None else each for each in (trace.think_s, trace.latency_s)
     )
@@ -44,7 +66,7 @@ def link_turns(trace: Trace) -> Turns:
     return Turns(waits, np.where(last_reply_s > -np.inf, think_s, 0.0), sent_s, assumed)
 
 
-def _logged_times_s(trace: Trace) -> Floats:
+def _logged_times_s(trace: Logged) -> Floats:
     if trace.gaps_s is None or trace.conversation is None:
         return trace.arrival_s
     return with_delayed_turns(np.where(np.isnan(trace.gaps_s), 0.0, np.nan), trace.gaps_s, trace.conversation)
