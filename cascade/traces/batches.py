@@ -21,6 +21,7 @@ from cascade.traces.text import BATCH_ROWS, Piece
 
 _PARQUET_MAGIC = b"PAR1"
 _JSON = re.compile(r"\s*(\{|\[\s*[{\]])")
+_FENCED_JSON = re.compile(r"```\w*\s*[{\[]")
 _JSON_LINES = re.compile(r"\s*\{ *\S.*\}[ \t]*$", re.MULTILINE)
 
 
@@ -40,6 +41,8 @@ def file_batches(file: BinaryIO, name: str, mapped: Mapping[str, str], report: P
         raise TraceError(
             "is a Git LFS pointer, not the data. Run `git lfs pull` in its repository, or download the raw file."
         )
+    if _FENCED_JSON.match(first.text):
+        raise TraceError("not JSON, unlike the lines below it. Remove the code fence.", first.first_line)
     if _JSON.match(first.text):
         yield from _from_json(text.with_long_lines(itertools.chain([first], pieces)), name, mapped)
     else:
@@ -74,7 +77,8 @@ def _from_table(first: Piece, rest: Iterator[Piece], mapped: Mapping[str, str]) 
             line = first.first_line + first.text.count("\n", 0, len(first.text) - len(first.text.lstrip()))
             raise TraceError("not JSON, unlike the lines below it. Remove it, or start it with #.", line) from None
         raise
-    return (_table_batch(text.with_headers_emptied(rows, header.names), header) for rows in parts)
+    unused = {*header.names} - {name for column in header.meaning.columns.values() for name in column.names}
+    return (_table_batch(text.with_headers_emptied(rows, header.names, unused), header) for rows in parts)
 
 
 def _has_json_lines(first: Piece) -> bool:

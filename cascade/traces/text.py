@@ -8,7 +8,7 @@ import json
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar
 
 import polars as pl
@@ -28,6 +28,7 @@ TITLE_LINES = 100  # the most that may stand above a header
 _PIECE_BYTES = 4_000_000
 _DELIMITERS = ",;\t|"
 _SEPARATOR = "\0"  # which no text holds
+_TOTALS = ["total", "totals", "grand_total", "sum"]
 _ID_LISTS = re.compile(r'"hash_ids": ?\[([^\]]*)\]')
 _NEXT_VALUE = re.compile(rf"[^\s{BYTE_ORDER_MARK}]")
 _COMMENTS = re.compile(r"(?:\s*+(?:#|//).*\n)++(?=\s*[{\[])")
@@ -155,21 +156,29 @@ def read_table(
     return header, (_filled(rows, len(header.names)) for rows in parts)
 
 
-def with_headers_emptied(rows: TableRows, names: list[str]) -> TableRows:
-    """Where exports were joined, the header comes again. Such a row stays, without values, to be counted."""
-    padding = f' "{BYTE_ORDER_MARK}'
-    repeats = []
-    for row in rows.column(0).str.strip_chars(padding).is_in(names).arg_true():
-        cells = [cell.strip(padding) for cell in rows.cells[row]]
-        if [*filter(None, cells)] == [*filter(None, names)]:
-            repeats.append(row)
-        elif len({*cells} & {*names} - {""}) > max(1, len(names) // 2):
-            raise TraceError(
-                "another header, with other columns. Keep each export in a file of its own.", rows.lines[row]
-            )
-    if not repeats:
+def with_headers_emptied(rows: TableRows, names: list[str], unused: Container[str] = ()) -> TableRows:
+    """Where exports were joined, the header comes again. Such a row stays, without values, to be counted.
+
+    So does a spreadsheet's row of totals. A later header may differ only in the `unused` names.
+    """
+
+    def simplified(cells: pl.Series) -> pl.Series:
+        return cells.str.strip_chars(f' "{BYTE_ORDER_MARK}').str.to_lowercase().str.replace_all(" ", "_", literal=True)
+
+    header, starts = simplified(pl.Series(names)).to_list(), simplified(rows.column(0))
+    totals = starts.is_in(_TOTALS).arg_true().to_list()
+    emptied = totals if totals == [len(starts) - 1] else []
+    for row in starts.is_in(header).arg_true():
+        cells = simplified(rows.cells[row]).to_list()
+        if len({*cells} & {*header} - {""}) > max(1, len({*header} - {""}) // 2):
+            pairs = itertools.zip_longest(names, header, cells[: len(names)], fillvalue="")
+            if any(cell != own and name not in unused for name, own, cell in pairs):
+                problem = "another header, with other columns. Keep each export in a file of its own."
+                raise TraceError(problem, rows.lines[row])
+            emptied.append(row)
+    if not emptied:
         return rows
-    is_kept = ~pl.int_range(len(rows.cells), eager=True).is_in(repeats)
+    is_kept = ~pl.int_range(len(rows.cells), eager=True).is_in(emptied)
     return rows._replace(cells=pl.select(pl.when(is_kept).then(rows.cells)).to_series())
 
 

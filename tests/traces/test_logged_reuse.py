@@ -10,7 +10,6 @@ from log_samples import chat
 import cascade
 from cascade.traces.prefix_tree import NO_RUN
 
-
 pytestmark = pytest.mark.filterwarnings("ignore:The trace has sessions")
 
 

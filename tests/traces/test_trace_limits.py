@@ -1,5 +1,6 @@
 """Any bytes give a trace or a clear error; and past a limit comes a refusal."""
 
+import copy
 import gzip
 import json
 import warnings
@@ -9,6 +10,21 @@ import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from log_samples import (
+    anthropic_usage,
+    chat,
+    claude_line,
+    guidellm_report,
+    observation,
+    otlp,
+    span,
+    spend_log,
+    tracelab_round,
+    waiting,
+    weka_session,
+    weka_subagent,
+    weka_turn,
+)
 from test_trace_spellings import CLEAN, SPELLINGS, zstd
 
 import cascade
@@ -29,6 +45,7 @@ SAMPLES = [
 KEYS = (
     *("timestamp", "arrival_s", "chat_id", "parent_chat_id", "session_id", "delay_ms", "hash_ids", "block_size"),
     *("class", "tenant", "ttft_slo_s", "prefix_id", "prefix_tokens", "input_tokens"),
+    *("cached_tokens", "cache_read_input_tokens", "status", "model", "end_time", "latency_ms", "subagent"),
 )
 SMALL = st.integers(0, 3)
 ODD = st.sampled_from([None, -1, 2**64, 1e308, "", "1,5", "2024-05-12", "1/2/2024", True, [], [1], [[1]], {"a": 1}])
@@ -85,6 +102,38 @@ def test_a_damaged_file(check, sample, where, lost, damage):
 @given(st.lists(st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=4), min_size=1, max_size=3))
 def test_any_values_under_known_keys(check, rows):
     check("\n".join(json.dumps({"input_length": 2, "output_length": 1} | row) for row in rows).encode())
+
+
+LOGS = [
+    [weka_session(weka_turn(0, 2), weka_subagent(3, weka_turn(0, 1)), weka_turn(9, 3))] * 2,
+    [claude_line("a", None, 0), claude_line("b", "a", 2, anthropic_usage(1, 2, 3, 4), "m")],
+    [otlp(span("a", 0, {"usage.input_tokens": 9, "usage.output_tokens": 1, "conversation.id": "c"}))],
+    [chat(0, 9, 1, id="a", session_id="s"), chat(5, 20, 1, 9, id="b", previous_response_id="a", object="response")],
+    [{"type": "message_start", "timestamp": 0, "usage": anthropic_usage(1, 2, 3, 4)}] * 2,
+    [observation(0, {"input": 5, "input_cached_tokens": 3, "output": 1, "total": 9})],
+    [spend_log(0, 9, 1, session_id="s"), spend_log(1, 9, 1, session_id="s")],
+    [waiting("x", "a", 1, timestamp=0), waiting("y", "a", 1, wait_for=["x"], delay=1, tool_wait_ms=1)],
+    [waiting("x", "a", 2, timestamp=0, hash_ids=[1]), waiting("y", "a", 1, delay=1, context_mode=None)],
+    [tracelab_round(9, 0, ("user_message", 0), ("text", 1)), tracelab_round(20, 9, ("tool_result", 4))],
+    [guidellm_report(2)],
+    [{"arrival_time_ns": 0, "sub_requests": [{"input_toks": 1, "output_toks": 1, "input_tok_ids": [1]}] * 2}],
+]
+
+
+def places_in(value):
+    """Every holder and key, at any depth."""
+    keys = value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    return [place for key in keys for place in [(value, key), *places_in(value[key])]]
+
+
+@settings(SEEDED, max_examples=300)
+@given(st.sampled_from(LOGS), st.data())
+def test_any_value_anywhere_in_a_log(check, log, data):
+    log = json.loads(json.dumps(log))
+    for _ in range(data.draw(st.integers(1, 3))):
+        holder, key = data.draw(st.sampled_from(places_in(log)))
+        holder[key] = copy.deepcopy(data.draw(VALUES))
+    check("\n".join(map(json.dumps, log)).encode())
 
 
 def test_a_column_of_any_type(check):

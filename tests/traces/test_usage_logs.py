@@ -201,10 +201,11 @@ def test_a_failed_call_is_skipped_and_counted_even_at_the_start(read, monkeypatc
         assert read(rows).arrival_s.tolist() == [0, 3]
 
 
-def test_a_repeated_header_is_skipped_and_counted_but_another_is_refused(read):
+def test_a_repeated_header_or_a_total_is_skipped_but_another_header_is_refused(read):
     header = "arrival_s,input_tokens,output_tokens"
     trace = read(f'{header}\n0,5,1\n\ufeff{header}\n1,6,1\n"arrival_s","input_tokens","output_tokens"\n2,7,1')
     assert (trace.input_tokens.tolist(), trace.skipped) == ([5, 6, 7], 2)
+    assert len(read(f"id,{header}\na,0,5,1\nb,1,6,1\nTotal,1,11,2")) == 2
     with pytest.raises(cascade.CascadeError, match="line 3: another header"):
         read(f"{header}\n0,5,1\narrival_s,output_tokens,input_tokens\n1,1,6")
 

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from cascade.traces.formats.table import Table, with_roles
+from cascade.traces.formats.table import Table, check_is_filled, with_roles
 
 
 class Blis(Table):
@@ -14,6 +14,7 @@ class Blis(Table):
         "whole_input": "serverinputtokens",
         "target": "slotargetus",
     }
+    time_unit = "us"
     may_lack_counts = True
 
     def matches(self, names: set[str], is_json: bool) -> bool:
@@ -30,6 +31,7 @@ class Blis(Table):
             return pl.when(pl.col(role) > 0).then(role)
 
         has_prefix = pl.col("prefix_id").is_not_null()
+        check_is_filled(table, "prefix_tokens", "prefix_length", has_prefix & (pl.col("output") > 0))
         if table.select(has_prefix.any()).item():
             notes.append("added prefix_length to input_tokens, which leaves the prefix out")
         with_prefix = pl.col("input") + pl.col("prefix_tokens").fill_null(0)

@@ -38,9 +38,10 @@ class ClaudeCode(Log):
 
     def requests_in(self, record: Record) -> list[Record]:
         """Other lines are kept only for their times. The usage in a tool's result is a subagent's, counted again."""
-        if record.get("type") != "assistant" and "uuid" not in record:
+        message = _object(record.get("message"))
+        message = message if record.get("type") == "assistant" or message.get("usage") else {}
+        if not message and "uuid" not in record:
             return []
-        message = _object(record.get("message")) if record.get("type") == "assistant" else {}
         usage = _object(message.get("usage"))
         return [
             {

@@ -9,12 +9,14 @@ from cascade.traces.text import Record
 class LlmServingSim(Table):
     name = "llmservingsim"
     own_names = {
+        "arrival": "arrivaltimens",
         "input": "inputtoks",
         "output": "outputtoks",
         "hash_ids": "inputtokids",
         "delay_after": "tooldurationns",
         "turn": "subrequest",
     }
+    time_unit = "ns"
     ids_are_tokens = True
     usual_delay_s = 0.0
 

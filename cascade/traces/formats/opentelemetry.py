@@ -21,7 +21,8 @@ GEN_AI_NAMES = {
     "session": "genaiconversationid sessionid",
 }
 
-_GENERATING = ["chat", "text_completion", "generate_content", "completion", "llm"]
+_GENERATING = "chat|completion|generate_content|llm"
+_OTHER_WORK = "agent|tool|embed|retriev|rerank|workflow|chain|guardrail|evaluat"
 _LEVELS = (("resourcespans",), ("scopespans", "instrumentationlibraryspans"), ("spans",))
 
 
@@ -61,7 +62,8 @@ class OpenTelemetry(Log):
         )
         table = with_roles(without_repeats(table, notes), model=pl.String)
         seems_call = pl.any_horizontal(pl.col("input", "output", "model").is_not_null())
-        is_call = pl.col("kind").str.to_lowercase().is_in(_GENERATING).fill_null(seems_call)
+        kind = pl.col("kind").str.to_lowercase().fill_null("")
+        is_call = ~kind.str.contains(_OTHER_WORK) & (kind.str.contains(_GENERATING) | seems_call)
         # A framework's span around a client's span counts the same tokens again.
         inner = (
             table.filter(is_call, pl.col("input").is_not_null())

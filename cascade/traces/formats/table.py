@@ -170,6 +170,12 @@ def objects_in(record: Record, key: str) -> list[Record]:
     return objects
 
 
+def check_is_filled(table: pl.DataFrame, role: str, name: str, where: pl.Expr) -> None:
+    """For `settle`, of a count that is part of the prompt."""
+    if len(lines := table.filter(where, pl.col(role).is_null())["line"]):
+        raise TraceError(f"{name} is empty, and the prompt's length depends on it.", lines[0])
+
+
 def with_roles(table: pl.DataFrame, **types: type[pl.DataType]) -> pl.DataFrame:
     """For `settle`: the table, with an empty column for each of these roles that it lacks."""
     return table.with_columns(**{role: pl.lit(None, dtype) for role, dtype in types.items() if role not in table})
@@ -182,7 +188,7 @@ def arrival_unit(column: Column, least: float, most: float, stated: str | None, 
     since_1970 = [unit for unit, scale in PER_SECOND.items() if earliest_s * scale <= least <= most <= latest_s * scale]
     if stated:
         return stated
-    if column.unit and since_1970 not in ([], [column.unit]):
+    if column.unit and column.unit != column.usual_unit and since_1970 not in ([], [column.unit]):
         raise TraceError(
             f"has {name} in {_UNIT_NAMES[column.unit]} by its name, but in {_UNIT_NAMES[since_1970[0]]} since 1970 "
             f"by its values. Say which with trace_time_unit, as in --trace-time-unit {since_1970[0]}."

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from cascade.traces.formats.table import Table, objects_in
+from cascade.traces.formats.table import Table, check_is_filled, objects_in
 from cascade.traces.text import Record
 
 _INPUT_EVENTS = ("user_message", "tool_result")
@@ -59,6 +59,7 @@ class TraceLabExport(Table):
     def settle(self, table: pl.DataFrame, notes: list[str]) -> pl.DataFrame:
         """Every round repeats its session's start."""
         if "cached_tokens" in table:
+            check_is_filled(table, "cached_tokens", "prefix_len", pl.col("output") > 0)
             table = table.with_columns(pl.col("input") + pl.col("cached_tokens").fill_null(0))
             notes.append("added prefix_len to input_len, which counts only the tokens that were not cached")
         if not {"session", "turn", "arrival"} <= {*table.columns}:
