@@ -90,3 +90,12 @@ def release(kv: KvManager, claim: Claim, reserved_tokens: int, last_run: int, co
         run_index = kv.runs[run_index].parent
     store(kv, hbm, last_run, computed_tokens // kv.settings.block_size)
     trim(kv, hbm)
+
+
+@compiled
+def drop_own_blocks(kv: KvManager, claim: Claim) -> None:
+    """For a request that holds no room: of what it left cached, keep only the part that other requests share."""
+    hbm = hbm_of(kv, claim)
+    index = copy_of(kv, hbm, claim.own_run)
+    leave_ring(kv.copies, hbm, index)
+    kv.copies[index].blocks = 0

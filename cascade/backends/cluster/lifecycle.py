@@ -8,7 +8,7 @@ from cascade.backends.cluster.state import ARRIVES, CLIENT_RETURNS, TIMES_OUT, T
 from cascade.backends.cluster.timers import cancel_timer, pop_timer, set_timer
 from cascade.compiler import compiled, inlined, prefetch
 from cascade.kv.cache import prefetch_path
-from cascade.kv.hbm import mark_computed, release
+from cascade.kv.hbm import drop_own_blocks, mark_computed, release
 from cascade.kv.index import assign, lookup, prefetch_arrivals
 from cascade.kv.state import NVME, REMOTE
 from cascade.kv.transfers import accept_offer, cross_nodes, finish_staging, start_staging, write_through
@@ -151,10 +151,7 @@ def finish_loading(cluster: Cluster, request: Request, at_s: float) -> None:
 
 @compiled
 def release_request(cluster: Cluster, request: Request) -> None:
-    """Give back whatever it holds of transfers, the batch and HBM, in any phase.
-
-    What it computed stays cached; but if its client gave up, only the part that other requests share.
-    """
+    """Give back whatever it holds of transfers, the batch and HBM, in any phase. What it computed stays cached."""
     kv, ledger, status = cluster.kv, cluster.ledgers[request.index], cluster.scheduler.statuses[request.index]
     claim = kv.claims[request.index]
     if ledger.awaits_transfer:
@@ -169,8 +166,7 @@ def release_request(cluster: Cluster, request: Request) -> None:
         release(kv, claim, reserved_tokens, last_run, context_tokens)
     elif request.is_admitted:
         computed_tokens = claim.hbm_tokens if status.phase == LOADING else request.computed_tokens
-        last_run = claim.shared_run if ledger.timed_out else claim.own_run
-        release(kv, claim, request.prefill_tokens, last_run, computed_tokens)
+        release(kv, claim, request.prefill_tokens, claim.own_run, computed_tokens)
 
 
 @compiled
@@ -207,11 +203,13 @@ def _time_out(cluster: Cluster, request: Request) -> None:
     ledger.timed_out = True
     give_back_link(cluster, index)
     _leave_instance(cluster, request)
+    drop_own_blocks(cluster.kv, cluster.kv.claims[index])
     cluster.workers[number].next_ending_step = 0  # so that the step's end is not mistaken for one that only decodes
 
-    request.is_admitted, request.has_ended, request.chunk_tokens = False, True, 0
+    request.has_ended, request.chunk_tokens = True, 0
     cluster.instances[number].now_s = clock.now_s
     scheduler.hooks.after_step(request, cluster.instances[number], scheduler.state)
+    request.is_admitted = False
     ledger.reached_tokens = ledger.hbm_tokens = ledger.dram_tokens = ledger.nvme_tokens = 0
     note(cluster, request, clock.now_s)
     forget_tier(scheduler, index)
