@@ -25,8 +25,11 @@ def least_served(request: Request, instance: Instance, state: PolicyState) -> tu
 
 @compiled
 def count_output(request: Request, instance: Instance, state: PolicyState) -> None:
-    if request.has_ended:
-        state.memory[_counter_at(request, instance)] += _OUTPUT_WEIGHT * request.generated_tokens
+    """A prompt that left unserved is refunded, or a tenant whose clients often give up would starve."""
+    if request.has_ended and request.memory:
+        was_served = request.is_admitted or request.preemptions > 0
+        tokens = _OUTPUT_WEIGHT * request.generated_tokens if was_served else -request.input_tokens
+        state.memory[_counter_at(request, instance)] += tokens
 
 
 @compiled
