@@ -4,10 +4,17 @@ import itertools
 import json
 import math
 import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
 
 import cascade
 
 KV_GB_PER_TOKEN = 65_536e-9  # Llama-3.1-8B in FP8
+
+# For the tests that play these cases, which are unlike any real workload on purpose.
+ignoring_caveats = pytest.mark.filterwarnings("ignore::cascade.errors.CascadeWarning")
 
 
 def random_rows(rng, count, scale=1):
@@ -53,7 +60,7 @@ def random_case(seed, policy, folder, count=50):
         policy=policy,
         instances=rng.randint(1, 4),
         tensor_parallel=rng.choice([2, 4]),  # two instances to a node, or one
-        router=rng.choice([None, None, None, "prefix-aware", "round-robin", "least-loaded"]),
+        router=rng.choice([None, None, "load-aware", "prefix-aware", "round-robin", "least-loaded"]),
         concurrency=rng.choice([None, None, None, 12]),
         chunk_size=rng.choice([16, 16, 48, 128]) * scale,
         max_batch_size=rng.choice([2, 6, 12, 12]),
@@ -75,3 +82,51 @@ def random_case(seed, policy, folder, count=50):
         },
     )
     return rows, scenario
+
+
+def join_into_sessions(rng, rows, branches):
+    """Give each row its `session`, `agent`, `waits_for` and `think_s`. Without `branches`, a session is a chain."""
+    sessions = []
+    for row in rows:
+        parent = rows[row["parent_chat_id"]] if row["parent_chat_id"] >= 0 else None
+        if parent or (len(sessions) > 2 and rng.random() < 0.5):
+            number = parent["session"] if parent else rng.randrange(len(sessions))
+        else:
+            number = len(sessions)
+            sessions.append([])
+        recent = sessions[number][-3 if branches else -1 :]
+        awaited = rng.sample(recent, min(len(recent), rng.choice([0, 1, 1, 1, 1, 2, 3]) if branches else 1))
+        row["session"], row["waits_for"] = number, [other["chat_id"] for other in awaited]
+        row["agent"] = row["chat_id"] if awaited and recent[-1] not in awaited else 0
+        row["think_s"] = rng.choice([0, 0, rng.uniform(0, 0.02), rng.uniform(0, 0.3)])
+        sessions[number].append(row)
+
+
+def trace_of_sessions(rng, rows, path):
+    """As a file might give them: chains with think times, or named waits, with subagents inside or as sessions."""
+    join_into_sessions(rng, rows, branches := rng.random() < 0.8)
+    session, agent, think_s = (np.array([row[name] for row in rows]) for name in ("session", "agent", "think_s"))
+    fields = {"conversation": session, "think_s": think_s.astype(float), "file_sha256": None, "recipe": None}
+    if branches:
+        fields["waits"] = np.array([(earlier, row["chat_id"]) for row in rows for earlier in row["waits_for"]])
+        fields |= rng.choice([{"agent": agent}, {"conversation": np.where(agent, -agent, session) + len(rows)}])
+    return replace(cascade.load_trace(path), **fields)
+
+
+def random_case_with_clients(seed, policy, folder, count=30):
+    """The same with sessions, with clients that give up, or with both."""
+    rng, changes = random.Random(f"clients {seed}"), {}
+    rows, scenario = random_case(rng.randrange(10**6), policy, folder, count)
+    if rng.random() < 0.75:
+        changes |= {"timeout_s": rng.choice([0.013, 0.031, 0.07, 0.17]), "retries": rng.choice([0, 1, 2, 2, 6])}
+    elif rng.random() < 0.4:  # so that a restore can take a minute
+        changes |= dict.fromkeys(("dram_gb_per_s", "nvme_gb_per_s"), 0.0003)
+    if rng.random() < 0.6 or "timeout_s" not in changes:
+        changes |= {"arrivals": "sessions", "trace": trace_of_sessions(rng, rows, scenario.trace)}
+        changes |= {"max_gap_s": rng.choice([None, None, 0, 0.05]), "concurrency": rng.choice([None, None, 3, 12])}
+        if changes["concurrency"]:
+            changes["run_s"] = rng.choice([None, 0.11, 0.43])
+        else:
+            changes["load"] = load = rng.choice([0.5, 1, 3])
+            changes["run_s"] = rng.choice([None, rng.uniform(0.7, 1.7) * rows[-1]["timestamp"] / load])
+    return rows, scenario.replace(**changes)

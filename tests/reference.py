@@ -1,101 +1,19 @@
 """A slow, plain simulator to hold the engine against: block by block and token by token.
 
 It shares with the engine only the deployment's numbers, and reads the trace's raw rows itself.
+This file is the servers' side, and `reference_clients.py` the other.
 """
 
-import itertools
 import math
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from reference_cache import Hbm, Link, Node, Tier
-from reference_policy import POLICIES, Fcfs, Timing
+from reference_cache import Hbm, Link, Node, Tier, Transfer
+from reference_clients import Clients
+from reference_policy import POLICIES, Timing
+from reference_records import Machine
 
-HASH_BLOCK = 16
 RESUMING = 0
-
-
-@dataclass(eq=False)
-class Job:
-    index: int
-    arrival_s: float
-    input_tokens: int
-    output_tokens: int
-    hashed: list  # the blocks of its prompt that have hashes
-    path: list  # those, and then blocks of its own for all else
-    final_path: list  # as the next turn knows them, if there is one
-    class_name: str
-    tenant: str
-    phase: str = "unarrived"
-    machine: object = None
-    tier: int | None = None
-    admitted: bool = False
-    protected: bool = False
-    was_in_tier2: bool = False
-    shed: bool = False
-    computed: int = 0
-    furthest: int = 0
-    preemptions: int = 0
-    budget_s: float | None = None
-    hits: tuple = (0, 0, 0)
-    token_times: list = field(default_factory=list)
-    parts: Counter = field(default_factory=Counter)
-
-    @property
-    def prefill_tokens(self):
-        return self.input_tokens + len(self.token_times)
-
-    @property
-    def context(self):
-        return self.prefill_tokens - 1
-
-
-@dataclass(eq=False)
-class Machine:
-    index: int
-    node: Node
-    hbm: Hbm
-    link: Link
-    jobs: list = field(default_factory=list)
-    decodes: list = field(default_factory=list)
-    chunks: dict = field(default_factory=dict)
-    due_s: float = math.inf
-    compute_from_s: float = 0.0
-    credit: float = 0.0
-    routed: int = 0
-
-    @property
-    def contexts(self):
-        return [job.context for job in self.decodes]
-
-    def having(self, *phases):
-        return [job for job in self.jobs if job.phase in phases]
-
-    def backlog(self, leaving_out=()):
-        """The tokens that it has yet to prefill."""
-        counted = [job for job in self.jobs if job.phase != "decoding" and job not in leaving_out]
-        return sum(job.prefill_tokens - job.computed for job in counted)
-
-
-def make_jobs(rows, scenario):
-    size = scenario.block_size
-
-    def hashed_blocks(row, tokens):
-        ends = range(size, tokens // HASH_BLOCK * HASH_BLOCK + 1, size)
-        return [(end, *row["hash_ids"][: math.ceil(end / HASH_BLOCK)]) for end in ends]
-
-    jobs = []
-    for index, row in enumerate(rows):
-        total = row["input_length"] + row["output_length"]
-        hashed = hashed_blocks(row, row["input_length"])
-        path = final_path = hashed + [("own", index, at) for at in range(len(hashed), total // size)]
-        follow_up = next((other for other in rows if other["parent_chat_id"] == row["chat_id"]), None)
-        if follow_up and total > HASH_BLOCK:
-            final_path = hashed_blocks(follow_up, total - 1)
-        arrival_s = row["timestamp"] - rows[0]["timestamp"]
-        lengths, names = (row["input_length"], row["output_length"]), (row["class"], row.get("tenant", row["class"]))
-        jobs.append(Job(index, arrival_s, *lengths, hashed, path, final_path, *names))
-    return jobs
 
 
 class Reference:
@@ -109,7 +27,7 @@ class Reference:
         self.seen = Counter()  # which of the rarer turns a run took
         self.policy = POLICIES[scenario.policy](self.believed, self.seen)
         self.stages = deployment.dram_blocks > 0 and not scenario.blocking_restore
-        self.jobs, self.hops = make_jobs(rows, scenario), {}
+        self.clients, self.hops = Clients(self, rows), {}
         self.nodes = [
             Node(
                 Tier(deployment.dram_blocks),
@@ -130,27 +48,16 @@ class Reference:
         ]
 
     def run(self):
-        while any(job.phase not in ("finished", "rejected") for job in self.jobs):
-            events = [(at, 0, job.index, self.end_hop, job) for job, at in self.hops.items()]
-            events += [(machine.due_s, 2, machine.index, self.step, machine) for machine in self.machines]
-            if newcomer := next((job for job in self.jobs if job.phase == "unarrived"), None):
-                events.append((self.arrival_of(newcomer), 1, 0, self.arrive, newcomer))
+        while True:
+            events = [(hop.ends_s, 0, job.index, self.end_hop, job) for job, hop in self.hops.items()]
+            events += self.clients.events()
+            events += [(machine.due_s, 9, machine.index, self.step, machine) for machine in self.machines]
             at, _, _, handle, subject = min(events)
-            assert at < math.inf
+            if at == math.inf:
+                assert not any(machine.jobs for machine in self.machines)
+                return self.clients.rows()
             self.pass_time(at)
             handle(subject)
-        return self.jobs
-
-    def arrival_of(self, job):
-        if self.scenario.concurrency is None:
-            return job.arrival_s
-        busy = sum(len(machine.jobs) for machine in self.machines)
-        idle = self.scenario.concurrency - busy
-        if idle <= 0:
-            return math.inf
-        # A client that was turned away pauses until its request's deadline.
-        pauses = sorted((job.deadline_s for job in self.jobs if job.shed), reverse=True)
-        return max(self.now, pauses[idle - 1]) if len(pauses) >= idle else self.now
 
     def pass_time(self, until):
         """Charge the interval to what each request without a first token is doing."""
@@ -179,7 +86,7 @@ class Reference:
 
     def arrive(self, job):
         slo = self.scenario.slo[job.class_name]
-        job.arrival_s, job.deadline_s, job.tpot_target_s = self.now, self.now + slo.ttft_s, slo.tpot_s
+        job.deadline_s, job.tpot_target_s = self.now + slo.ttft_s, slo.tpot_s
         if job.input_tokens > self.timing.hbm_tokens or job.input_tokens >= self.scenario.max_model_len:
             job.phase = "rejected"
             return
@@ -202,7 +109,9 @@ class Reference:
             return min(self.machines, key=lambda machine: len(machine.jobs))
         hbm_hits = {machine: self.held(machine.hbm, job) for machine in self.machines}
         if self.scenario.router == "prefix-aware":
-            return Fcfs.route(self.policy, job, hbm_hits)
+            return self.policy.by_prefix(job, hbm_hits)
+        if self.scenario.router == "load-aware":
+            return self.policy.by_load(job, hbm_hits)
         return self.policy.route(job, hbm_hits)
 
     def held(self, tier, job):
@@ -262,7 +171,7 @@ class Reference:
         self.seen["remote hit"] += job.remote_tokens > 0
         self.seen["nvme hit"] += bool(job.from_nvme)
         if not job.from_nvme:
-            return self.now
+            return Transfer(None, self.now, self.now)
         return job.staged[job.from_nvme[0]][0].carry(self.now, len(job.from_nvme) * self.size)
 
     def end_hop(self, job):
@@ -386,19 +295,50 @@ class Reference:
         at, reach = self.now, self.held(machine.node.dram, job)
         if not self.stages:
             sources = self.sources(job, job.hbm_tokens)
-            at = machine.node.remote_link.carry(self.read_nvme(job, sources), job.remote_tokens)
+            at = machine.node.remote_link.carry(self.read_nvme(job, sources).ends_s, job.remote_tokens).ends_s
             reach = max(sources, default=0)
         job.computed = max(job.hbm_tokens, min(reach, job.limit))
-        at = machine.link.carry(at, job.computed - job.hbm_tokens)
+        hop = machine.link.carry(at, job.computed - job.hbm_tokens)
         if not job.furthest:
             nvme = self.size * sum(job.hbm_tokens < end <= job.computed for end in job.from_nvme)
             job.hits = (job.hbm_tokens, job.computed - job.hbm_tokens - nvme, nvme)
         self.rank(job)
         if job.computed > job.hbm_tokens and not self.scenario.blocking_restore:
-            job.phase, self.hops[job] = "loading", at
+            job.phase, self.hops[job] = "loading", hop
         else:
-            self.start_prefilling(job, at)
-            machine.compute_from_s = max(machine.compute_from_s, at)
+            self.start_prefilling(job, hop.ends_s)
+            machine.compute_from_s = max(machine.compute_from_s, hop.ends_s)
+
+    # Aborts
+
+    def abort(self, job):
+        machine = job.machine
+        self.seen[f"aborted while {job.phase}"] += 1
+        self.seen["aborted with blocks left from a preemption"] += (
+            not job.own_blocks.isdisjoint(machine.hbm.blocks) and not job.admitted
+        )
+        if chunk := machine.chunks.pop(job, 0):
+            job.furthest = max(job.furthest, job.computed + chunk)
+            self.seen["aborted in mid-step"] += 1
+        if (hop := self.hops.pop(job, None)) and self.stages:
+            self.give_back(hop)
+        if job.admitted:
+            self.release(job, job.path, job.hbm_tokens if job.phase == "loading" else job.computed)
+        for block in job.own_blocks:
+            machine.hbm.blocks.pop(block, None)
+        job.phase = "aborted"
+        machine.jobs.remove(job)
+        self.policy.note_end(job)
+        self.wake(machine)
+
+    def give_back(self, hop):
+        unspent_s = hop.ends_s - max(self.now, hop.starts_s)
+        self.seen["aborted in mid-transfer" if hop.starts_s < self.now else "aborted before its transfer"] += 1
+        hop.link.free_at_s -= unspent_s
+        for other in self.hops.values():
+            if other.link is hop.link and other.ends_s > hop.ends_s:
+                other.starts_s, other.ends_s = other.starts_s - unspent_s, other.ends_s - unspent_s
+                self.seen["transfer moved up"] += 1
 
     # Steps
 
@@ -488,25 +428,4 @@ class Reference:
         job.machine.decodes.remove(job)
         job.machine.jobs.remove(job)
         self.policy.note_end(job)
-
-
-def as_row(job):
-    """A finished job in the columns of `Result.requests`."""
-    times = job.token_times
-    gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
-    parts = {f"{part}_s": job.parts[part] if times else None for part in ("queue", "restore", "preempt", "prefill")}
-    return {
-        "arrival_s": job.arrival_s,
-        "instance": job.machine.index if times else None,
-        "budget_s": job.budget_s,
-        "ttft_s": times[0] - job.arrival_s if times else None,
-        "tpot_s": sum(gaps) / len(gaps) if gaps else None,
-        "max_token_gap_s": max(gaps, default=None),
-        **parts,
-        **dict(zip(("hbm_tokens", "dram_tokens", "nvme_tokens"), job.hits, strict=True)),
-        "generated_tokens": len(times),
-        "was_in_tier2": job.was_in_tier2,
-        "all_preemptions": job.preemptions,
-        "rejected": job.phase == "rejected",
-        "shed": job.shed,
-    }
+        self.clients.answered(job)

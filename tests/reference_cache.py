@@ -46,6 +46,13 @@ class Hbm(Tier):
 
 
 @dataclass
+class Transfer:
+    link: object
+    starts_s: float
+    ends_s: float
+
+
+@dataclass
 class Link:
     overhead_s: float
     seconds_per_token: float
@@ -53,9 +60,10 @@ class Link:
 
     def carry(self, now, tokens):
         if tokens <= 0:
-            return now
-        self.free_at_s = max(self.free_at_s, now) + (self.overhead_s + tokens * self.seconds_per_token)
-        return self.free_at_s
+            return Transfer(self, now, now)
+        starts_s = max(self.free_at_s, now)
+        self.free_at_s = starts_s + (self.overhead_s + tokens * self.seconds_per_token)
+        return Transfer(self, starts_s, self.free_at_s)
 
 
 @dataclass

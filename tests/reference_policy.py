@@ -64,6 +64,26 @@ class Fcfs:
 
     def route(self, job, hbm_hits):
         """`hbm_hits` has the length of the job's prefix in each machine's HBM, by machine."""
+        return self.by_load(job, hbm_hits)
+
+    def by_load(self, job, hbm_hits):
+        """Besides, each of a machine's requests would slow 256 of the job's steps, which counts in prefill tokens."""
+        times = self.timing.step_times
+        token_s = times.by_tokens_s[-1] / (len(times.by_tokens_s) - 1) + times.mixed.prefill_token_s
+
+        def cost(machine):
+            terms = times.decode_only
+            added_s = sum(terms.decode_sequence_s + terms.decode_context_s * one.input_tokens for one in machine.jobs)
+            if (ahead := len(machine.jobs) - self.scenario.max_batch_size) >= 0:  # it would wait for a slot
+                added_s += times.by_tokens_s[1] * (ahead + 1) / self.scenario.max_batch_size
+            slowdown = 256 * len(machine.jobs) + math.floor(256 * added_s / token_s)
+            return machine.backlog() - hbm_hits[machine] + slowdown, len(machine.jobs)
+
+        chosen = min(hbm_hits, key=cost)
+        self.seen["routed unlike the paper"] += chosen is not self.by_prefix(job, hbm_hits)
+        return chosen
+
+    def by_prefix(self, job, hbm_hits):
         return min(hbm_hits, key=lambda machine: (machine.backlog() - hbm_hits[machine], len(machine.jobs)))
 
     def accepts(self, job, hit, transfer_s):
@@ -216,7 +236,8 @@ class Vtc(Fcfs):
         return (0, job.admitted_s)
 
     def note_end(self, job):
-        self.counters[job.machine, job.tenant] += 2 * len(job.token_times)
+        was_admitted = job.admitted_s is not None
+        self.counters[job.machine, job.tenant] += 2 * len(job.token_times) if was_admitted else -job.input_tokens
 
 
 class CascadePlus(Cascade):
@@ -234,7 +255,7 @@ class CascadePlus(Cascade):
             return tokens + 32_000 * (slots**4 + self.hbm_share(machine, tokens) ** 4)
 
         chosen = min(hbm_hits, key=cost)
-        self.seen["routed unlike the paper"] += chosen is not super().route(job, hbm_hits)
+        self.seen["routed unlike the paper"] += chosen is not self.by_prefix(job, hbm_hits)
         return chosen
 
     def hbm_share(self, machine, more_tokens):
@@ -295,6 +316,8 @@ class CascadePlus(Cascade):
         return (0, job.deadline_s - job.estimate_s / 2)
 
     def note_end(self, job):
+        if not job.token_times:
+            return
         name = job.class_name
         self.ended[name] += 1
         self.mean_output[name] += (len(job.token_times) - self.mean_output[name]) / min(self.ended[name], 500)

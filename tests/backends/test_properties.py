@@ -10,19 +10,23 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from numba import literal_unroll
-from random_cases import random_case, write_rows
+from random_cases import ignoring_caveats, random_case, random_case_with_clients, write_rows
 
 import cascade
 from cascade import catalog
-from cascade.backends.cluster.lifecycle import end_request, send_requests
-from cascade.backends.cluster.state import new_cluster
+from cascade.backends.cluster.clients import send_requests
+from cascade.backends.cluster.lifecycle import end_request
+from cascade.backends.cluster.state import CLIENT_RETURNS, new_cluster
+from cascade.backends.cluster.timers import pop_timer
 from cascade.backends.experiment import prepare
 from cascade.backends.native.loop import advance, new_alarms
 from cascade.compiler import by_reference, new_table
 from cascade.kv.state import HBM
-from cascade.records import NOBODY, Instance, PolicyState, Request
+from cascade.records import NOBODY, UNPLACED, Instance, PolicyState, Request
 from cascade.scheduler import heap, queues
 from cascade.scheduler.policies.qoserve import LARGEST_CHUNK
+
+pytestmark = ignoring_caveats
 
 seeded = settings(derandomize=True, deadline=None, max_examples=30, database=None)
 cases = st.tuples(st.integers(1000, 10**6), st.sampled_from(tuple(catalog.policy_names)))
@@ -67,6 +71,10 @@ def check_integrity(cluster):
         chunks = cluster.requests["chunk_tokens"][scheduler.chunks[instance.index, : its_queues.chunks]]
         assert instance.decodes + instance.prefills <= scheduler.state.max_batch_size
         assert instance.decodes + chunks.sum() <= most_step_tokens
+        phases = scheduler.statuses["phase"]
+        is_here = (scheduler.statuses["instance"] == instance.index) & (phases > queues.UNARRIVED)
+        prompts = cluster.requests["input_tokens"][is_here & (phases < queues.FINISHED)]
+        assert (instance.unfinished_requests, instance.prompt_tokens) == (len(prompts), prompts.sum())
 
 
 def in_slices(scenario):
@@ -80,8 +88,16 @@ def in_slices(scenario):
     assert not cluster.kv.caches[HBM]["pinned_blocks"].any()
     assert not cluster.kv.copies["pins"].any()
     assert not cluster.ledgers["awaits_transfer"].any()
-    for count in ("pending_tokens", "tier2_requests", "unfinished_requests", "prefills", "decodes"):
+    assert not cluster.transfers["seconds"].any()
+    assert (cluster.last_awaited == NOBODY).all()
+    assert not cluster.sessions["turns_in_flight"].any()
+    assert not cluster.sessions["turns_left"].any()
+    for count in ("pending_tokens", "tier2_pending_tokens", "tier2_requests", "prefills", "decodes"):
         assert not cluster.instances[count].any()
+    for queue in ("tier1", "tier2"):
+        assert (cluster.scheduler.queues[queue] == NOBODY).all()
+    while cluster.clock.timers != NOBODY:
+        assert pop_timer(cluster)[0] == CLIENT_RETURNS
 
 
 @settings(seeded, max_examples=15)
@@ -106,6 +122,75 @@ def test_a_request_that_is_ended_in_any_phase_gives_back_all_that_it_held(folder
                 assert cluster.scheduler.statuses[index].phase == queues.REJECTED
                 cut_short.add(phase)
     assert cut_short == set(phases)
+
+
+def test_clients_that_give_up_leave_nothing_held(folder):
+    gave_up = 0
+    for seed, policy in enumerate(catalog.BUILT_IN_POLICIES, 600):
+        *_, cluster = in_slices(random_case_with_clients(seed, policy, folder, count=20)[1])
+        gave_up += cluster.ledgers["timed_out"].sum() + cluster.patience["retries"].sum()
+    assert gave_up > 30
+
+
+def count_arrival(request, instance, state):
+    state.memory[0] += request.tier == UNPLACED
+    return 1
+
+
+def count_end(request, instance, state):
+    state.memory[1] += request.has_ended
+
+
+def test_a_policy_hears_of_the_end_of_every_try_that_it_saw_arrive(table_trace):
+    cascade.register_policy("counting", cascade.Policy(tier=count_arrival, after_step=count_end))
+    trace = table_trace(*[(0, 3000, 2)] * 12)
+    *_, cluster = in_slices(cascade.Scenario(trace=trace, instances=1, policy="counting", timeout_s=0.4, retries=1))
+    tries = 12 + cluster.patience["retries"].sum()
+    assert 0 < cluster.ledgers["timed_out"].sum() < tries - 12
+    assert cluster.scheduler.state.memory[:2].tolist() == [tries, tries]
+
+
+def test_vtc_charges_a_tenant_nothing_for_prompts_that_never_left_the_queue(table_trace):
+    """The one slot is taken by a long answer, so that the other five give up twice."""
+    trace = table_trace((0, 100, 500), *[(0.01, 3000, 2)] * 5)
+    scenario = cascade.Scenario(trace=trace, instances=1, max_batch_size=1, policy="vtc", timeout_s=0.2, retries=1)
+    *_, cluster = in_slices(scenario)
+    assert cluster.ledgers["timed_out"].tolist() == [False] + [True] * 5
+    assert cluster.scheduler.state.memory[1] == 1 + 100 + 2 * 500
+
+
+@settings(seeded, max_examples=20)
+@given(cases)
+def test_a_turn_follows_the_replies_that_it_waits_for_and_none_goes_missing(folder, case):
+    rows, scenario = random_case_with_clients(*case, folder)
+    assume(scenario.arrivals == "sessions")
+    result = cascade.simulate(scenario.replace(run_s=None))
+    turns, summary = result.requests.sort("trace_row").to_dicts(), result.summary
+    assert [turn["input_tokens"] for turn in turns] == [row["input_length"] for row in rows]
+    unserved = summary["rejected"] + summary["timed_out"] + summary["violations_by_cause"]["unsent"]
+    assert (
+        summary["completed"] == len(rows) - unserved == sum(t["generated_tokens"] == t["output_tokens"] for t in turns)
+    )
+
+    longest_s = math.inf if scenario.max_gap_s is None else scenario.max_gap_s
+    for row, turn in zip(rows, turns, strict=True):
+        if row["waits_for"]:
+            replied_s = max(turns[earlier]["end_s"] for earlier in row["waits_for"])
+            assert turn["arrival_s"] == pytest.approx(replied_s + min(row["think_s"], longest_s), abs=1e-9)
+            assert turn["cause"] == "unsent" or not any(turns[earlier]["lost"] for earlier in row["waits_for"])
+        if turn["cause"] == "unsent":
+            session = [other for its, other in zip(rows, turns, strict=True) if its["session"] == row["session"]]
+            losses_s = [other["end_s"] for other in session if other["lost"] and other["cause"] != "unsent"]
+            assert turn["lost"]
+            assert min(losses_s) <= turn["arrival_s"]
+
+
+@settings(seeded, max_examples=10)
+@given(cases)
+def test_a_timeout_that_nobody_reaches_changes_nothing(folder, case):
+    scenario = random_case_with_clients(*case, folder)[1]
+    patient, waiting = (scenario.replace(timeout_s=limit_s, retries=n) for limit_s, n in ((None, 0), (1e6, 3)))
+    assert cascade.simulate(patient).requests.equals(cascade.simulate(waiting).requests)
 
 
 def test_the_same_seed_gives_the_same_bytes():

@@ -4,22 +4,24 @@ from collections import Counter
 
 import polars as pl
 import pytest
-from random_cases import random_case
-from reference import Reference, as_row
+from random_cases import ignoring_caveats, random_case, random_case_with_clients
+from reference import Reference
 
 import cascade
 from cascade.catalog import BUILT_IN_POLICIES
 from cascade.profiles.deployment import deploy
 
+pytestmark = ignoring_caveats
+
 FEWEST_CASES, MOST_CASES = 30, 150
 
-EVERY_POLICY = {"remote hit", "nvme hit", "spill", "outgrown"}
+EVERY_POLICY = {"remote hit", "nvme hit", "spill", "outgrown", "routed unlike the paper"}
 EVERY_POLICY |= {f"evicted while {phase}" for phase in ("loading", "prefilling", "decoding")}
 TIERED = {"evicted to admit", "turn on credit"}
 REVIEWED = TIERED | {"demotion", "promotion"}
 BUDGETED = {"partial restore", "no spill"}
 CHUNKED = {"smallest chunk", "chunk sized by slack", "largest chunk"}
-PLUS = {"routed unlike the paper", "chunk capped at one TPOT", "kept in by large chunks", "expendable passed"}
+PLUS = {"chunk capped at one TPOT", "kept in by large chunks", "expendable passed"}
 PLUS |= {"kept out of the last slots", "kept out of the last HBM"}
 MUST_OCCUR = {
     "fcfs": EVERY_POLICY,
@@ -34,27 +36,46 @@ MUST_OCCUR = {
     "cascade-plus": EVERY_POLICY | REVIEWED | BUDGETED | CHUNKED | PLUS,
 }
 
+ABORTS = {f"aborted while {phase}" for phase in ("staging", "waiting", "loading", "prefilling")}
+ABORTS |= {"aborted in mid-step", "aborted in mid-transfer", "aborted before its transfer", "transfer moved up"}
+RETRIES = {"retried elsewhere", "served on a retry", "out of retries"}
+SESSIONS = {"fork", "join", "unsent", "lost with turns in flight", "client left a lost session"}
+SESSIONS |= {"cut in mid-session", "drawn again"}
+WITH_CLIENTS = ABORTS | RETRIES | SESSIONS | {"aborted with blocks left from a preemption", "lost by lateness"}
 
-def check_case(seed, policy, folder):
-    rows, scenario = random_case(seed, policy, folder)
+
+def check_case(rows, scenario, seed):
     reference = Reference(rows, scenario, deploy(scenario))
-    expected = [as_row(job) for job in reference.run()]
+    expected = reference.run()
     actual = cascade.simulate(scenario).requests.with_columns(
         all_preemptions=pl.col("preemptions") + pl.col("decode_preemptions"),
-        rejected=pl.col("cause").eq_missing("rejected"),
+        failure=pl.when(pl.col("cause").is_in(["rejected", "timeout", "unsent"])).then("cause"),
     )
-    for index, (row, wanted) in enumerate(zip(actual.select(*expected[0]).to_dicts(), expected, strict=True)):
-        assert row == pytest.approx(wanted, abs=1e-9), f"seed {seed}, request {index}"
+    indices = actual["trace_row"] if scenario.arrivals == "sessions" else range(len(actual))
+    for index, row in zip(indices, actual.select(*expected[0]).to_dicts(), strict=True):
+        assert row == pytest.approx(expected.pop(index), abs=1e-9), f"{scenario.policy}, seed {seed}, request {index}"
+    assert not expected, f"{scenario.policy}, seed {seed}"
     return reference.seen
+
+
+def check_until_all_occurred(cases, fewest_cases, mechanisms):
+    """Cases go on until each mechanism has made a difference in two of them."""
+    cases_with = Counter()
+    for seed, (rows, scenario) in enumerate(cases):
+        cases_with.update(name for name, times in check_case(rows, scenario, seed).items() if times)
+        missing = {name for name in mechanisms if cases_with[name] < 2}
+        if seed + 1 >= fewest_cases and not missing:
+            break
+    assert not missing, "the cases no longer exercise every mechanism"
 
 
 @pytest.mark.parametrize("policy", BUILT_IN_POLICIES)
 def test_engine_agrees_with_the_reference(policy, tmp_path):
-    """Cases go on until each of the policy's mechanisms has made a difference in two of them."""
-    cases_with = Counter()
-    for seed in range(MOST_CASES):
-        cases_with.update(name for name, times in check_case(seed, policy, tmp_path).items() if times)
-        missing = {name for name in MUST_OCCUR[policy] if cases_with[name] < 2}
-        if seed + 1 >= FEWEST_CASES and not missing:
-            break
-    assert not missing, "the cases no longer exercise every mechanism"
+    cases = (random_case(seed, policy, tmp_path) for seed in range(MOST_CASES))
+    check_until_all_occurred(cases, FEWEST_CASES, MUST_OCCUR[policy])
+
+
+def test_so_it_does_on_sessions_and_on_clients_that_give_up(tmp_path):
+    """The policies take turns, since these mechanisms are the same under all of them."""
+    turns = enumerate(list(BUILT_IN_POLICIES) * FEWEST_CASES)
+    check_until_all_occurred((random_case_with_clients(*turn, tmp_path) for turn in turns), 100, WITH_CLIENTS)

@@ -8,13 +8,15 @@ import sys
 
 import pytest
 from polars.testing import assert_frame_equal
-from random_cases import random_case
+from random_cases import ignoring_caveats, random_case, random_case_with_clients
 from stock_vidur import run_on_stock_vidur
 
 import cascade
 from cascade.backends.experiment import prepare
 from cascade.catalog import BUILT_IN_POLICIES
 from cascade.runs.execution import run_experiment
+
+pytestmark = ignoring_caveats
 
 needs_vidur = pytest.mark.skipif(not importlib.util.find_spec("vidur"), reason="Vidur has no wheel for this platform")
 
@@ -56,6 +58,15 @@ def test_the_backends_agree_on_every_request_of_cases_that_are_short_of_everythi
     first_seed = 5 * POLICIES.index(policy)  # other cases for each policy
     for seed in range(first_seed, first_seed + 5):
         check_agreement(random_case(seed, policy, tmp_path)[1])
+
+
+@needs_vidur
+def test_the_backends_agree_on_sessions_and_on_clients_that_give_up(tmp_path):
+    cases = [random_case_with_clients(seed, policy, tmp_path)[1] for seed, policy in enumerate(2 * POLICIES, 500)]
+    summaries = [check_agreement(scenario).summary for scenario in cases]
+    for count in ("timed_out", "retries", "wasted_tokens"):
+        assert sum(summary[count] > 0 for summary in summaries) >= 5
+    assert sum(summary["violations_by_cause"]["unsent"] > 0 for summary in summaries) >= 2
 
 
 def check_overloaded_window(scenario):

@@ -1,0 +1,104 @@
+"""The reference simulator's requests and machines, and how it reads them from a trace's raw rows."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+from reference_cache import Hbm, Link, Node
+
+HASH_BLOCK = 16
+
+
+@dataclass(eq=False)
+class Call:
+    """What a client asks for."""
+
+    index: int
+    input_tokens: int
+    output_tokens: int
+    hashed: list  # the blocks of its prompt that have hashes
+    path: list  # those, and then blocks of its own for all else
+    final_path: list  # as the next turn knows them, if there is one
+    class_name: str
+    tenant: str
+    own_blocks: set  # of its path, those that no other call has
+
+
+@dataclass(eq=False)
+class Job(Call):
+    """One try at a call, as the server knows it."""
+
+    arrival_s: float
+    phase: str = "arriving"
+    machine: object = None
+    tier: int | None = None
+    admitted: bool = False
+    admitted_s: float | None = None
+    protected: bool = False
+    was_in_tier2: bool = False
+    shed: bool = False
+    computed: int = 0
+    furthest: int = 0
+    preemptions: int = 0
+    budget_s: float | None = None
+    hits: tuple = (0, 0, 0)
+    token_times: list = field(default_factory=list)
+    parts: Counter = field(default_factory=Counter)
+
+    @property
+    def prefill_tokens(self):
+        return self.input_tokens + len(self.token_times)
+
+    @property
+    def context(self):
+        return self.prefill_tokens - 1
+
+
+@dataclass(eq=False)
+class Machine:
+    index: int
+    node: Node
+    hbm: Hbm
+    link: Link
+    jobs: list = field(default_factory=list)
+    decodes: list = field(default_factory=list)
+    chunks: dict = field(default_factory=dict)
+    due_s: float = math.inf
+    compute_from_s: float = 0.0
+    credit: float = 0.0
+    routed: int = 0
+
+    @property
+    def contexts(self):
+        return [job.context for job in self.decodes]
+
+    def having(self, *phases):
+        return [job for job in self.jobs if job.phase in phases]
+
+    def backlog(self, leaving_out=()):
+        """The tokens that it has yet to prefill."""
+        counted = [job for job in self.jobs if job.phase != "decoding" and job not in leaving_out]
+        return sum(job.prefill_tokens - job.computed for job in counted)
+
+
+def make_calls(rows, size, copy):
+    """No two copies of the rows share a block."""
+
+    def hashed_blocks(row, tokens):
+        ends = range(size, tokens // HASH_BLOCK * HASH_BLOCK + 1, size)
+        return [(copy, end, *row["hash_ids"][: math.ceil(end / HASH_BLOCK)]) for end in ends]
+
+    calls = []
+    for index, row in enumerate(rows, copy * len(rows)):
+        total = row["input_length"] + row["output_length"]
+        hashed = hashed_blocks(row, row["input_length"])
+        path = final_path = hashed + [("own", index, at) for at in range(len(hashed), total // size)]
+        follow_up = next((other for other in rows if other["parent_chat_id"] == row["chat_id"]), None)
+        if follow_up and total > HASH_BLOCK:
+            final_path = hashed_blocks(follow_up, total - 1)
+        lengths, names = (row["input_length"], row["output_length"]), (row["class"], row.get("tenant", row["class"]))
+        calls.append(Call(index, *lengths, hashed, path, final_path, *names, set()))
+    users = Counter(block for call in calls for block in {*call.path, *call.final_path})
+    for call in calls:
+        call.own_blocks = {block for block in call.path if users[block] == 1}
+    return calls
