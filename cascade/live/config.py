@@ -1,6 +1,7 @@
-"""The operator's `cascade.yaml`, and the class and TTFT target that it gives a request's `vllm_xargs`."""
+"""The operator's `cascade.yaml`, and what the hook makes of a request's `vllm_xargs`."""
 
 import math
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -10,7 +11,7 @@ from pydantic import Field, ValidationError, model_validator
 from cascade import catalog, storage
 from cascade.errors import CascadeError, unknown_name
 from cascade.scenario import Real, Scenario, Settings, Slo
-from cascade.traces.trace import DEFAULT_CLASS
+from cascade.traces.trace import DEFAULT_CLASS, EXTRA_COLUMNS
 
 FORMAT_VERSION = 1
 LONGEST_TARGET_S = 86_400.0
@@ -25,6 +26,8 @@ _FLAG = """--additional-config '{"cascade": {"config": "cascade.yaml"}}'"""
 
 CLASS_KEY = "cascade_class"
 TARGET_KEY = "cascade_ttft_s"
+SESSION_KEY, TURN_KEY, EXTRA_KEY = "cascade_session", "cascade_turn", "cascade_extra"
+LABEL_NUMBERS = 2**31  # as many as a request's record can hold
 
 FALLBACKS = ("missing", "unknown_class", "invalid_target", "forbidden_target", "clamped_target")
 
@@ -33,6 +36,14 @@ class Choice(NamedTuple):
     class_name: str
     ttft_s: float
     fallback: str | None  # why the client did not get what it asked for
+
+
+class Labels(NamedTuple):
+    """What a client tells the policy's hooks about its request."""
+
+    session: int | None
+    turn: int
+    extra: list[float]
 
 
 class ClassFacts(NamedTuple):
@@ -146,13 +157,32 @@ def choose(config: Config, xargs: object) -> Choice:
     return Choice(name, own_s or config.slo[name].ttft_s or LONGEST_TARGET_S, complaint or fallback)
 
 
+def labels_from(xargs: object) -> Labels:
+    """Never raises, either. What is missing or unusable is left at its default."""
+    asked = xargs if isinstance(xargs, Mapping) else {}
+    session, turn, extra = asked.get(SESSION_KEY), _number(asked.get(TURN_KEY)), asked.get(EXTRA_KEY, [])
+    if isinstance(session, str):
+        session = zlib.crc32(session.encode(errors="backslashreplace"))
+    numbers = [_number(value) for value in (extra if isinstance(extra, list) else [extra])[:EXTRA_COLUMNS]]
+    return Labels(
+        session % LABEL_NUMBERS if isinstance(session, int) else None,
+        int(turn) if 0 <= turn < LABEL_NUMBERS else 0,
+        numbers + [0.0] * (EXTRA_COLUMNS - len(numbers)),
+    )
+
+
+def _number(value: object) -> float:
+    """NaN for what is none."""
+    try:
+        return float(value) if isinstance(value, str | int | float) and not isinstance(value, bool) else math.nan
+    except (ValueError, OverflowError):
+        return math.nan
+
+
 def _own_target_s(value: object, rules: ClientTargets) -> tuple[float | None, str | None]:
     if not rules.allow:
         return None, "forbidden_target"
-    try:
-        seconds = float(value) if isinstance(value, str | int | float) and not isinstance(value, bool) else math.nan
-    except (ValueError, OverflowError):
-        seconds = math.nan
+    seconds = _number(value)
     if not 0 < seconds <= LONGEST_TARGET_S:
         return None, "invalid_target"
     bounded_s = min(max(seconds, rules.min_s), rules.max_s)

@@ -4,6 +4,7 @@ import pytest
 from cpu_worker import rig
 from cpu_worker.in_process import Core
 
+import cascade
 from cascade.live import load_decisions
 from cascade.live.client import random_tokens
 
@@ -154,3 +155,26 @@ def test_a_reset_of_the_prefix_cache_requeues_everyone(start, clock):
     step(core, clock)
     assert core.scheduler.reset_prefix_cache(reset_running_requests=True)
     assert step(core, clock) == {"decode": 103, "another": 153}
+
+
+def by_labels(request, instance, state):
+    return request.extra[1], 10 * request.session + request.turn
+
+
+def note_what_is_left(request, instance, state):
+    state.memory[0] += request.has_ended
+    state.memory[1], state.memory[2] = instance.unfinished_requests, instance.prompt_tokens
+
+
+def test_hooks_see_a_requests_labels_and_hear_when_its_client_gives_up(start, clock):
+    cascade.register_policy("labelled", cascade.Policy(order=by_labels, after_step=note_what_is_left))
+    core = start(policy="labelled")
+    labels = {"last": (0, 0, [0, 1]), "third": (2, 0, []), "second": (1, 5, []), "first": (1, 4, []), "gone": (0, 0, 0)}
+    for name, (session, turn, extra) in labels.items():
+        xargs = {"cascade_session": session, "cascade_turn": turn, "cascade_extra": extra}
+        core.add(name, random_tokens(256, *name.encode()), 1, clock.now_s, **xargs)
+    core.core.abort_requests(["gone"])
+    memory = core.scheduler._roster.scheduler.state.memory
+    assert memory[:3].tolist() == [1, 4, 4 * 256]
+    assert [name for _ in range(4) for name in step(core, clock)] == ["first", "second", "third", "last"]
+    assert memory[:3].tolist() == [5, 0, 0]

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cascade import CascadeError
-from cascade.live.config import ClientTargets, choose, load_config
+from cascade.live.config import ClientTargets, choose, labels_from, load_config
 
 FORMATS = Path(__file__).parents[1] / "formats/v1"
 CONFIG = load_config(FORMATS / "cascade.yaml")
@@ -93,6 +93,27 @@ def test_any_values_give_a_known_class_and_a_target_within_bounds(name, target):
     choice = choose(CONFIG, {"cascade_class": name, "cascade_ttft_s": target})
     assert choice.class_name in CONFIG.slo
     assert 0.5 <= choice.ttft_s <= 120
+
+
+@pytest.mark.parametrize(
+    ("xargs", "expected"),
+    [
+        (None, (None, 0, [0, 0, 0, 0])),
+        ({"cascade_session": 7, "cascade_turn": 3, "cascade_extra": [1, "2.5"]}, (7, 3, [1, 2.5, 0, 0])),
+        ({"cascade_session": "123456789", "cascade_extra": 4}, (0x4BF43926, 0, [4, 0, 0, 0])),  # CRC-32's check value
+        ({"cascade_session": [1], "cascade_turn": -1, "cascade_extra": [1, 2, 3, 4, 5]}, (None, 0, [1, 2, 3, 4])),
+    ],
+)
+def test_what_a_client_tells_the_hooks(xargs, expected):
+    assert labels_from(xargs) == expected
+
+
+@settings(derandomize=True, database=None)
+@given(VALUES, VALUES, VALUES)
+def test_any_labels_fit_a_requests_record(session, turn, extra):
+    labels = labels_from({"cascade_session": session, "cascade_turn": turn, "cascade_extra": extra})
+    assert 0 <= (labels.session or 0) < 2**31 > labels.turn >= 0
+    assert [type(value) for value in labels.extra] == [float] * 4
 
 
 def test_without_vllm_the_package_imports_lightly_and_the_hook_says_what_to_install():

@@ -11,7 +11,7 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.request_queue import FCFSRequestQueue
 from vllm.v1.request import Request, RequestStatus
 
-from cascade.live.config import choose, class_facts, config_from
+from cascade.live.config import choose, class_facts, config_from, labels_from
 from cascade.live.hook import startup
 from cascade.live.hook.engine import Plan
 from cascade.live.hook.tickets import Ticket
@@ -79,8 +79,9 @@ class CascadeScheduler(AsyncScheduler):  # type: ignore[misc]
         if not self._knows_load:
             self._observe_load()
         arrival_s = self._roster.now_s - max(0.0, time.time() - request.arrival_time)
-        choice = choose(self._config, request.sampling_params and request.sampling_params.extra_args)
-        self._tickets[request] = self._roster.add(request, arrival_s, choice, self._classes[choice.class_name])
+        xargs = request.sampling_params and request.sampling_params.extra_args
+        choice, labels = choose(self._config, xargs), labels_from(xargs)
+        self._tickets[request] = self._roster.add(request, arrival_s, choice, self._classes[choice.class_name], labels)
         self._intake.arrive(self._tickets[request])
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
@@ -139,8 +140,7 @@ class CascadeScheduler(AsyncScheduler):  # type: ignore[misc]
             if request.status in (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR):
                 self._roster.set_time(time.monotonic())
                 self._observer.aborted(ticket)
-            else:
-                self._roster.tell_policy_of_end(ticket)
+            self._roster.tell_policy_of_end(ticket)
         return super()._free_request(request, *args, **kwargs)
 
     def _decoding(self) -> Iterator[Ticket]:

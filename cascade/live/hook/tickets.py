@@ -7,7 +7,7 @@ import numpy as np
 from vllm.v1.request import Request as VllmRequest
 
 from cascade.compiler import by_reference, compile_for, new_table
-from cascade.live.config import Choice, ClassFacts
+from cascade.live.config import LABEL_NUMBERS, Choice, ClassFacts, Labels
 from cascade.records import TIER_2, UNPLACED, Offer, PolicyState, Request
 from cascade.scheduler import queues
 from cascade.scheduler.budget import budget_s, remaining_budget_s
@@ -77,7 +77,9 @@ class Roster:
     def __getitem__(self, index: int) -> Ticket:
         return self._tickets[index]
 
-    def add(self, request: VllmRequest, arrival_s: float, choice: Choice, of_class: ClassFacts) -> Ticket:
+    def add(
+        self, request: VllmRequest, arrival_s: float, choice: Choice, of_class: ClassFacts, labels: Labels
+    ) -> Ticket:
         if self._next_row == len(self.scheduler.requests):
             self._close_gaps()
         ticket = self._tickets[self._next_row] = Ticket(request, self._columns, self._next_row, choice)
@@ -86,12 +88,19 @@ class Roster:
         ticket.tpot_target_s, ticket.phase = of_class.tpot_s, queues.SET_ASIDE
         ticket.class_index = ticket.tenant_index = of_class.number
         ticket.input_tokens = ticket.prefill_tokens = request.num_tokens
+        # A request that names no session has one of its own, by a number that no client can give.
+        own_session = -1 - self._instance["routed_requests"].item(0) % LABEL_NUMBERS
+        self._columns["session"][ticket.index] = own_session if labels.session is None else labels.session
+        self._columns["turn"][ticket.index], self._columns["extra"][ticket.index] = labels.turn, labels.extra
+        self._instance["routed_requests"][0] += 1
+        self._count(ticket, +1)
         return ticket
 
     def remove(self, ticket: Ticket) -> None:
         self.set_aside(ticket)
         ticket.has_ended = True
         del self._tickets[ticket.index]
+        self._count(ticket, -1)
 
     def set_time(self, now_s: float) -> None:
         self.now_s = self._instance["now_s"][0] = now_s
@@ -147,6 +156,10 @@ class Roster:
     def tell_policy_of_end(self, ticket: Ticket) -> None:
         ticket.generated_tokens = ticket.request.num_output_tokens
         self._hooks.after_step(self.scheduler.requests[ticket.index], self._instance_record, self._state)
+
+    def _count(self, ticket: Ticket, sign: int) -> None:
+        self._instance["unfinished_requests"][0] += sign
+        self._instance["prompt_tokens"][0] += sign * ticket.input_tokens
 
     def _lay_out(self, rows: int) -> None:
         requests = new_table(Request, rows, index=np.arange(rows), tier=UNPLACED)
