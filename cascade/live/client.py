@@ -40,6 +40,9 @@ class Answer:
     cached_tokens: int | None = None
     status: int | None = None
     error: str | None = None
+    timed_out: bool = False  # the client gave up waiting for the first token
+    retries: int = 0  # before this try; `sent_s` is then the first one's
+    is_unsent: bool = False  # its session was lost, or the run was over; `sent_s` is when it came due
 
 
 class Metrics(list[Sample]):
@@ -102,22 +105,29 @@ class Server:
         }
         return json.dumps(fields, separators=(",", ":")).encode()
 
-    async def complete(self, body: bytes, request_id: str | None = None) -> Answer:
-        """A failure is part of the answer, and never raised."""
+    async def complete(self, body: bytes, request_id: str | None = None, patience_s: float | None = None) -> Answer:
+        """A failure is part of the answer, and never raised.
+
+        After `patience_s` without a first token it closes the connection, which is how vLLM learns to abort.
+        """
         headers = {**self._headers, "Content-Type": "application/json"}
         headers |= {"X-Request-Id": request_id} if request_id else {}
-        answer = Answer(time.perf_counter())
+        answer, patience, url = Answer(time.perf_counter()), asyncio.timeout(patience_s), f"{self.url}/v1/completions"
         try:
-            async with self._session.post(
-                f"{self.url}/v1/completions", data=body, headers=headers, timeout=self._timeout, allow_redirects=False
-            ) as response:
+            async with (
+                patience,
+                self._session.post(
+                    url, data=body, headers=headers, timeout=self._timeout, allow_redirects=False
+                ) as response,
+            ):
                 answer.status = response.status
                 if response.status == 200:
-                    await _read_stream(response, answer)
+                    await _read_stream(response, answer, patience)
                 else:
                     answer.error = f"HTTP {response.status}: {_message_in(await response.text(errors='replace'))}"
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            answer.error = _described(error)
+            answer.timed_out = patience.expired()
+            answer.error = None if answer.timed_out else _described(error)
         answer.ended_s = time.perf_counter()
         return answer
 
@@ -159,7 +169,7 @@ def run_to_end(work: Callable[[], Coroutine[Any, Any, Value]]) -> Value:
             loop.call_soon_threadsafe(task.cancel)
 
 
-async def _read_stream(response: aiohttp.ClientResponse, answer: Answer) -> None:
+async def _read_stream(response: aiohttp.ClientResponse, answer: Answer, patience: asyncio.Timeout) -> None:
     async for line in response.content:
         now_s, payload = time.perf_counter(), line.removeprefix(b"data:").strip()
         if payload == b"[DONE]":
@@ -174,6 +184,8 @@ async def _read_stream(response: aiohttp.ClientResponse, answer: Answer) -> None
         usage = message.get("usage") or {}
         so_far = answer.counts[-1] if answer.counts else 0
         if message.get("choices") and (count := usage.get("completion_tokens", so_far + 1)) > so_far:
+            if not so_far:
+                patience.reschedule(None)
             answer.times_s.append(now_s)
             answer.counts.append(count)
         answer.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")

@@ -16,7 +16,7 @@ from cpu_worker.models import STEP_S, TOKEN_S
 
 import cascade
 from cascade import CascadeError, CascadeWarning, live
-from cascade.live import replaying
+from cascade.live import traffic
 
 SLO = {"default": {"ttft_s": 30, "tpot_s": 1}}
 
@@ -88,8 +88,8 @@ def test_a_replay_reuses_what_the_simulator_says_it_will(url, scenario, folder, 
 
 
 def test_a_client_that_falls_behind_says_so(url, table_trace, monkeypatch):
-    prompt_of = replaying.prompt_of
-    monkeypatch.setattr(replaying, "prompt_of", lambda *arguments: time.sleep(0.2) or prompt_of(*arguments))
+    prompt_of = traffic.prompt_of
+    monkeypatch.setattr(traffic, "prompt_of", lambda *arguments: time.sleep(0.2) or prompt_of(*arguments))
     burst = cascade.Scenario(trace=table_trace(*[(0, 10, 1)] * 8), slo={"default": {"ttft_s": 5}})
     with pytest.warns(CascadeWarning, match="The client fell behind"):
         live.replay(url, burst)
@@ -103,6 +103,43 @@ def test_targets_that_the_server_overrules_are_reported(url, table_trace):
 def test_closed_loop_clients_wait_for_their_answers(url, table_trace):
     requests = live.replay(url, cascade.Scenario(trace=table_trace(*[(0, 50, 5)] * 4), concurrency=1, slo=SLO)).requests
     assert (requests["arrival_s"][1:] >= requests["end_s"][:-1]).all()
+
+
+@pytest.mark.filterwarnings("ignore:The client fell behind")
+def test_the_turns_of_a_session_wait_for_their_replies_and_find_their_context_cached(url, saved, folder):
+    rows = [
+        {"chat_id": turn, "parent_chat_id": turn - 1, "timestamp": turn * 9000, "output_length": 5}
+        | {"input_length": 512 * (turn + 1), "hash_ids": list(range(32 * (turn + 1)))}
+        for turn in range(3)
+    ]
+    fields = {"arrivals": "sessions", "max_gap_s": 0.3, "hardware": folder / "server.json", "slo": SLO}
+    scenario = cascade.Scenario(trace=saved(rows), **fields)
+    for result in (live.replay(url, scenario, decision_log=folder / "decisions.jsonl"), cascade.simulate(scenario)):
+        requests = result.requests
+        assert requests.select("session", "turn", "hbm_tokens").rows() == [(0, 0, 0), (0, 1, 512), (0, 2, 1024)]
+        assert (requests["arrival_s"][1:] - requests["end_s"][:-1] > 0.299).all()
+        assert (result.summary["sessions"], result.summary["session_violation_rate"]) == (1, 0)
+
+
+@pytest.mark.filterwarnings("ignore:The client fell behind")
+def test_a_client_that_gives_up_makes_vllm_abort_and_nothing_leaks(url, lmcache, folder, table_trace):
+    """The worker sleeps for two seconds over each prompt, so that no try can make it, however quick the machine."""
+    log, trace = folder / "decisions.jsonl", table_trace(*[(0, 4000, 5)] * 4)
+    assert 4000 * TOKEN_S >= 2
+    began_s = time.time()
+    result = live.replay(url, cascade.Scenario(trace=trace, slo=SLO, timeout_s=0.6, retries=1), decision_log=log)
+    assert result.requests.select("cause", "retries", "lost").rows() == [("timeout", 1, True)] * 4
+
+    def all_were_aborted():
+        events = live.load_decisions(log).filter(pl.col("time_s") > began_s).group_by("request_id").agg("event")
+        return len(events) and all(each[-1] == "abort" and "first_token" not in each for each in events["event"])
+
+    assert rig.eventually(all_were_aborted)
+    assert "admit" in live.load_decisions(log).filter(pl.col("time_s") > began_s)["event"]
+    # vLLM refuses this while any block is held.
+    assert rig.eventually(lambda: json.loads(rig.fetch(f"{url}/reset_prefix_cache", "POST"))["success"])
+    rig.eventually(lambda: not lmcache.leftovers())
+    assert lmcache.leftovers() == {}
 
 
 @pytest.mark.usefixtures("forked_engine")
