@@ -106,11 +106,11 @@ def trace_of_sessions(rng, rows, path):
     """As a file might give them: chains with think times, or named waits, with subagents inside or as sessions."""
     join_into_sessions(rng, rows, branches := rng.random() < 0.8)
     session, agent, think_s = (np.array([row[name] for row in rows]) for name in ("session", "agent", "think_s"))
-    fields = {"conversation": session, "think_s": think_s.astype(float), "file_sha256": None, "recipe": None}
+    fields = {"conversation": session, "think_s": think_s.astype(float), "waits": None}
     if branches:
         fields["waits"] = np.array([(earlier, row["chat_id"]) for row in rows for earlier in row["waits_for"]])
         fields |= rng.choice([{"agent": agent}, {"conversation": np.where(agent, -agent, session) + len(rows)}])
-    return replace(cascade.load_trace(path), **fields)
+    return replace(cascade.load_trace(path), file_sha256=None, recipe=None, **fields)
 
 
 def random_case_with_clients(seed, policy, folder, count=30):
@@ -126,6 +126,7 @@ def random_case_with_clients(seed, policy, folder, count=30):
         changes |= {"max_gap_s": rng.choice([None, None, 0, 0.05]), "concurrency": rng.choice([None, None, 3, 12])}
         if changes["concurrency"]:
             changes["run_s"] = rng.choice([None, 0.11, 0.43])
+            changes |= {"ramp_s": 0.0013, "warmup_s": 0.0013} if seed % 3 == 1 else {}
         else:
             changes["load"] = load = rng.choice([0.5, 1, 3])
             changes["run_s"] = rng.choice([None, rng.uniform(0.7, 1.7) * rows[-1]["timestamp"] / load])

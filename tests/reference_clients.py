@@ -47,8 +47,8 @@ class Clients:
         self.trace_rows, self.turns, self.unstarted = rows, [], []
         self.draw_sessions()
         if self.scenario.concurrency:
-            for _ in range(self.scenario.concurrency):
-                self.start_next_session()
+            for client in range(self.scenario.concurrency):
+                self.start_next_session(client * ((self.scenario.ramp_s or 0) / self.scenario.concurrency))
         else:
             while self.start_next_session():
                 pass
@@ -77,7 +77,7 @@ class Clients:
         returns = [(at, 2, each.turns[0].call.index, self.come_back, each) for each, at in self.returns.items()]
         return timeouts + returns + [(at, 3, turn.call.index, self.send, turn) for turn, at in self.sends.items()]
 
-    def start_next_session(self):
+    def start_next_session(self, delay_s=0):
         """Returns whether there was one."""
         if not self.unstarted and self.scenario.run_s:
             self.draw_sessions()
@@ -88,7 +88,7 @@ class Clients:
         start_s = self.servers.now if session.has_client else session.logged_s / (self.scenario.load or 1)
         for turn in session.turns:
             if not turn.waits_for:
-                self.plan(turn, start_s + turn.think_s)
+                self.plan(turn, start_s + (turn.think_s + delay_s))
         return start_s <= (self.scenario.run_s or math.inf)
 
     def come_back(self, session):

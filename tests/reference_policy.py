@@ -8,6 +8,8 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+from cascade.scheduler.routers import SHARED_STEPS
+
 LARGEST_CHUNK = 2048
 
 
@@ -67,7 +69,7 @@ class Fcfs:
         return self.by_load(job, hbm_hits)
 
     def by_load(self, job, hbm_hits):
-        """Besides, each of a machine's requests would slow 256 of the job's steps, which counts in prefill tokens."""
+        """Besides, each of a machine's requests would slow so many of the job's steps, in prefill tokens."""
         times = self.timing.step_times
         token_s = times.by_tokens_s[-1] / (len(times.by_tokens_s) - 1) + times.mixed.prefill_token_s
 
@@ -76,7 +78,7 @@ class Fcfs:
             added_s = sum(terms.decode_sequence_s + terms.decode_context_s * one.input_tokens for one in machine.jobs)
             if (ahead := len(machine.jobs) - self.scenario.max_batch_size) >= 0:  # it would wait for a slot
                 added_s += times.by_tokens_s[1] * (ahead + 1) / self.scenario.max_batch_size
-            slowdown = 256 * len(machine.jobs) + math.floor(256 * added_s / token_s)
+            slowdown = SHARED_STEPS * len(machine.jobs) + math.floor(SHARED_STEPS * added_s / token_s)
             return machine.backlog() - hbm_hits[machine] + slowdown, len(machine.jobs)
 
         chosen = min(hbm_hits, key=cost)

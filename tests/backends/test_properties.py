@@ -164,7 +164,7 @@ def test_vtc_charges_a_tenant_nothing_for_prompts_that_never_left_the_queue(tabl
 def test_a_turn_follows_the_replies_that_it_waits_for_and_none_goes_missing(folder, case):
     rows, scenario = random_case_with_clients(*case, folder)
     assume(scenario.arrivals == "sessions")
-    result = cascade.simulate(scenario.replace(run_s=None))
+    result = cascade.simulate(scenario.replace(run_s=None, ramp_s=None, warmup_s=0))
     turns, summary = result.requests.sort("trace_row").to_dicts(), result.summary
     assert [turn["input_tokens"] for turn in turns] == [row["input_length"] for row in rows]
     unserved = summary["rejected"] + summary["timed_out"] + summary["violations_by_cause"]["unsent"]
