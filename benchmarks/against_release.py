@@ -26,6 +26,12 @@ class Version(NamedTuple):
     source: Path
     scratch: Path
 
+    @property
+    def papers_router(self) -> list[str]:
+        """The flag under which results can be compared with a revision that had no other default."""
+        has_flag = "default_router" in (self.source / "cascade/scenario.py").read_text(encoding="utf-8")
+        return ["--default-router", "prefix-aware"] if has_flag else []
+
     def run(self, *arguments: object) -> Finished:
         # An installed package has its bytecode, so both versions may write theirs.
         variables = {"CASCADE_CACHE_DIR": str(self.scratch / "cache"), "PYTHONDONTWRITEBYTECODE": ""}
@@ -37,7 +43,7 @@ class Version(NamedTuple):
         return self.run(*TINY)
 
     def requests(self, *arguments: object) -> Iterator[pl.DataFrame]:
-        self.run(*arguments, *ALL_POLICIES, "--out", self.scratch / "results")
+        self.run(*arguments, *ALL_POLICIES, *self.papers_router, "--out", self.scratch / "results")
         return (pl.read_parquet(self.scratch / "results" / name / "requests.parquet") for name in BUILT_IN_POLICIES)
 
 

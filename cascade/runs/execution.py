@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import platform
+import re
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -24,8 +25,9 @@ from cascade.result import CAVEATS, RunRecord
 
 
 def warn_of_caveats(provenances: Iterable[dict[str, Any]]) -> None:
-    """Each once, however many of the runs it bears on."""
-    for message in dict.fromkeys(each[caveat] for each in provenances for caveat in CAVEATS if caveat in each):
+    """Each once, however many of the runs it bears on. Of those that differ only in their figures, the last."""
+    messages = (each[caveat] for each in provenances for caveat in CAVEATS if caveat in each)
+    for message in {re.sub(r"\b\d[\d,.]*", "", message): message for message in messages}.values():
         warnings.warn(message, CascadeWarning, stacklevel=3)
 
 

@@ -59,7 +59,7 @@ def test_an_aborted_restore_leaves_the_link_to_those_behind_it(read):
 
 
 def test_retries_turn_an_overload_into_a_storm():
-    scenario = cascade.Scenario(duration_s=120, load=2.5, policy="fcfs", timeout_s=5)
+    scenario = cascade.Scenario(model="llama3-70b", instances=2, duration_s=120, policy="fcfs", timeout_s=2)
     once, storm = (cascade.simulate(scenario.replace(retries=retries)) for retries in (0, 3))
     assert storm.summary["retries"] > 2 * once.summary["timed_out"] > 0
     assert storm.summary["wasted_tokens"] > 1.5 * once.summary["wasted_tokens"]

@@ -76,7 +76,6 @@ def test_a_run_that_is_short_of_sessions_gets_more_and_ends_the_same(monkeypatch
     assert plenty["session"].max() > 30
 
 
-@pytest.mark.filterwarnings("ignore:.*longer than max_model_len")
 def test_a_lost_turn_ends_its_session_and_the_unsent_turns_count_as_lost():
     trace = turns(**TWO, inputs=[100, 100, 5000, 100, 100])
     result = play_sessions(trace, max_model_len=1000)
@@ -88,7 +87,6 @@ def test_a_lost_turn_ends_its_session_and_the_unsent_turns_count_as_lost():
     assert "never sent" in repr(result.explain(result.requests["cause"].index_of("unsent")))
 
 
-@pytest.mark.filterwarnings("ignore:.*longer than max_model_len")
 def test_sessions_that_are_all_refused_do_not_go_round_for_ever():
     slo = {"default": {"ttft_s": 2}}
     result = play_sessions(turns([0], inputs=5000), max_model_len=1000, concurrency=1, run_s=9, slo=slo)

@@ -15,7 +15,6 @@ def by_tournament_and_by_scoring_all(scenario, monkeypatch):
         yield cascade.simulate(scenario).requests
 
 
-@pytest.mark.filterwarnings("ignore::cascade.errors.CascadeWarning")
 @pytest.mark.parametrize("router", ROUTERS)
 def test_the_tournament_picks_the_instance_that_scoring_them_all_would(router, tmp_path, monkeypatch):
     small = [random_case(seed, "cascade", tmp_path)[1] for seed in range(12)]
