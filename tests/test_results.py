@@ -28,11 +28,14 @@ SAMPLES = Path(__file__).parent / "formats"
         ({"queue_s": 0.9, "restore_s": 0.9}, "compound"),
         ({"prefill_s": 1.2, "alone_s": 1.1, "queue_s": 5.0}, "infeasible"),
         ({"rejected": True}, "rejected"),
+        ({"timed_out": True}, "timeout"),
+        ({"is_unsent": True}, "unsent"),
     ],
 )
 def test_causes(fields, cause):
     parts = {"queue_s": 0.0, "restore_s": 0.0, "preempt_s": 0.0, "prefill_s": 0.2}
-    row = {**parts, "alone_s": 0.1, "tpot_s": 0.01, "ttft_slo_s": 1, "tpot_slo_s": 0.05, "rejected": False, **fields}
+    row = {**parts, "alone_s": 0.1, "tpot_s": 0.01, "ttft_slo_s": 1, "tpot_slo_s": 0.05}
+    row |= dict.fromkeys(("rejected", "timed_out", "is_unsent"), False) | fields
     table = pl.DataFrame([row], schema_overrides={"tpot_s": pl.Float64}).with_columns(ttft_s=pl.sum_horizontal(*parts))
     assert table.select(violation_cause()).item() == cause
 
