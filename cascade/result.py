@@ -21,7 +21,7 @@ CAUSES = ("queue", "restore", "preemption", "compound", "infeasible", "tpot", "r
 # The keys of a provenance that hold warnings.
 CAVEATS = (
     *("extrapolation", "unused_route_hook", "played_open", "no_sessions"),
-    *("idle_clients", "young_sessions", "short_window", "long_prompts"),
+    *("idle_clients", "young_sessions", "short_window", "loose_target", "long_prompts"),
 )
 LIVE_CAUSES = ("failed", "unattributed")  # only a replay against a server has these
 CHECKED_METRICS = ("ttft", "tpot")

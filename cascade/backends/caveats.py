@@ -11,6 +11,7 @@ _NOTABLE_SPEED_UP = 2
 _TARGETS_TO_BUILD_A_QUEUE = 10
 _YOUNG_PROMPTS = 0.8  # of the trace's mean length
 _LONG_GAP_S = 3600
+_LOOSE_TTFT_S = 10
 
 
 def workload_caveats(experiment: Experiment, requests: pl.DataFrame) -> dict[str, str]:
@@ -21,6 +22,7 @@ def workload_caveats(experiment: Experiment, requests: pl.DataFrame) -> dict[str
         "idle_clients": _idle_clients(experiment),
         "young_sessions": _young_sessions(experiment, requests),
         "short_window": _short_window(experiment),
+        "loose_target": _loose_target(experiment),
         "long_prompts": _long_prompts(experiment),
     }
     return {key: message for key, message in found.items() if message}
@@ -88,7 +90,18 @@ def _short_window(experiment: Experiment) -> str | None:
         return None
     return (
         f"{'load' if scenario.load else 'qps'} shrinks {trace.duration_s:,.0f} s of the trace to {window_s:.3g} s, "
-        "which is too short for a queue to build, so the cluster may not sustain this rate. Play a longer trace."
+        "which is too short for a queue to build up fully, so the figures may flatter. Play a longer trace."
+    )
+
+
+def _loose_target(experiment: Experiment) -> str | None:
+    is_stated = experiment.trace.ttft_slo_s is not None or any(slo.ttft_s for slo in experiment.scenario.slo.values())
+    loosest_s = max(each.ttft_s for each in experiment.targets.values())
+    if is_stated or loosest_s <= _LOOSE_TTFT_S or not _has_later_turns(experiment):
+        return None
+    return (
+        f"No TTFT target was given, and the derived one, {loosest_s:,.0f} s, allows for prefilling a whole prompt. "
+        "That is very loose for turns that are mostly cached. Give your own, as in --slo default=5,0.05."
     )
 
 

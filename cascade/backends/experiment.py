@@ -108,8 +108,9 @@ def assemble(scenario: Scenario, whole_trace: Trace, deployment: Deployment) -> 
     if scenario.length_scale != 1:
         whole_trace = with_lengths_scaled(whole_trace, scenario.length_scale)
     if not (whole_trace.has_arrivals or scenario.qps or scenario.concurrency):
+        example = "" if whole_trace.conversation is None else ", as in --arrivals sessions --concurrency 32"
         raise CascadeError(
-            f"{whole_trace.name} has no arrivals. Give a rate as qps, or closed-loop clients as concurrency. "
+            f"{whole_trace.name} has no arrivals. Give a rate as qps, or closed-loop clients as concurrency{example}. "
             "If it does have a column of arrivals, name that, as in --trace-columns arrival=NAME."
         )
     plan = _plan(scenario, whole_trace) if scenario.arrivals == "sessions" else None

@@ -105,7 +105,7 @@ def _sections(results: Sequence[RunRecord]) -> list[list[Row]]:
         ],
         [
             row("Sessions with a miss", percent, "session_violation_rate"),
-            row("Session length, mean", duration, "session_mean_s"),
+            row(f"Session length{' within run_s' * bool(scenario.run_s)}, mean", duration, "session_mean_s"),
         ]
         if "sessions" in first
         else [],
@@ -168,7 +168,7 @@ def _notes(results: Sequence[RunRecord]) -> list[str]:
     if len(summary.get("violation_rate_by_tenant", ())) > _MOST_CLASSES:
         notes.append(f"Only the {_MOST_CLASSES} busiest tenants are listed; Jain's index is over them all.")
     if summary["skipped"]:
-        notes.append(f"Rows of the trace skipped for having no input or no output: {summary['skipped']:,}.")
+        notes.append(f"Rows of the trace that were skipped, such as failed calls: {summary['skipped']:,}.")
     if any(result.summary.get("lost_rate") for result in results):
         notes.append(
             "Lost requests were rejected, timed out, had a first token later than both 60 s and three times its "

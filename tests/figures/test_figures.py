@@ -146,6 +146,7 @@ def test_a_figures_numbers_are_the_simulations():
     figure = cascade.Figure("fig12_by_length", **SMALL, policies="sjf")
     (cluster,) = clusters(Setup.checked(SMALL)).values()
     scenario = cascade.Scenario(model="llama3-70b", instances=6, duration_s=100, policy="sjf", load=cluster.load)
+    scenario = scenario.replace(router="prefix-aware")
     assert figure.table["violation_rate"].n_unique() > 3
     assert figure.table["violation_rate"].to_list() == cascade.simulate(scenario).summary["violation_rate_by_length"]
 
