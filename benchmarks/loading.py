@@ -1,14 +1,20 @@
-"""Time and memory to load traces of production size. The files are synthetic, and take 4 GB of the temporary folder."""
+"""Time and memory to load traces of production size. The files take 4 GB of the temporary folder.
 
+They are synthetic, but for WEKA's sessions: give an archive of those as the argument, or the benchmark leaves them out.
+Times are CPU times, as multiples of what the same command takes on a file of one row.
+"""
+
+import io
 import json
 import sys
+import tarfile
 import tempfile
 from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
 import polars as pl
-from measuring import CASCADE_RUN, Finished, measure, report, warm_up
+from measuring import CASCADE_RUN, REPEATS, Finished, measure, report, warm_up
 
 import cascade
 from cascade.cache import cache_root
@@ -66,34 +72,65 @@ def write_azure_week(path: Path) -> None:
             pl.DataFrame(table).write_csv(file, include_header=not part)
 
 
-def report_process(what: str, finished: Finished, *, most_s: float | None = None, most_gb: float | None = None) -> None:
-    report(what, finished.wall_s, "s", at_most=most_s)
+def write_copies(archive: Path, path: Path, copies: int) -> None:
+    """Every file so many times over. They hold local ids, so the copies share nothing."""
+    with tarfile.open(archive) as source, tarfile.open(path, "w:gz", compresslevel=1) as target:
+        for member in source:
+            content = file.read() if (file := source.extractfile(member)) else b""
+            for copy in range(copies if content else 0):
+                target.addfile(member.replace(name=f"{copy}/{member.name}"), io.BytesIO(content))
+
+
+def report_process(
+    what: str, finished: Finished, start_s: float, *, most: float | None = None, most_gb: float | None = None
+) -> None:
+    report(what, finished.cpu_s / start_s, "×", at_most=most)
     report("  at its peak", finished.peak_gb, "GB", at_most=most_gb)
 
 
-def main(folder: Path) -> None:
+def report_growth(larger: Finished, first: Finished) -> None:
+    report("  ten times as much: time", larger.cpu_s / first.cpu_s, "×", at_most=12)
+    report("  ten times as much: memory", larger.peak_gb / first.peak_gb, "×", at_most=12)
+
+
+def main(folder: Path, weka: Path | None) -> None:
     warm_up()
     (folder / "engine").symlink_to(cache_root() / "engine")
-    empty_cache, file = {"CASCADE_CACHE_DIR": str(folder)}, folder / "trace"
+    empty_cache, file, tiny = {"CASCADE_CACHE_DIR": str(folder)}, folder / "trace", folder / "tiny.csv"
+    tiny.write_text("arrival_s,input_tokens,output_tokens\n0,1,1\n")
+
+    def inspect(path: Path) -> Finished:
+        return measure([*INSPECT, path], empty_cache)
+
+    def beside_start(path: Path) -> tuple[Finished, float]:
+        """The start-up is timed just before and just after, since a shared machine's speed drifts."""
+        before_s = [inspect(tiny).cpu_s for _ in range(REPEATS)]
+        finished = inspect(path)
+        return finished, float(np.median([*before_s, *(inspect(tiny).cpu_s for _ in range(REPEATS))]))
+
+    if weka:
+        first, start_s = beside_start(weka)
+        report("Start-up", start_s, "s")
+        report_process(f"WEKA: {json.loads(first.stdout)['requests']:,} requests", first, start_s, most=5)
+        write_copies(weka, file, TIMES)
+        report_growth(inspect(file), first)
 
     ids = write_bailian(file, 1)
-    first, again = (measure([*INSPECT, file], empty_cache) for _ in range(2))
+    (first, start_s), again = beside_start(file), inspect(file)
     assert first.stdout == again.stdout
+    report("Start-up", start_s, "s")
     what = f"Bailian: {json.loads(first.stdout)['requests']:,} requests, {ids / 1e6:.1f} million ids"
-    report_process(what, first, most_s=20, most_gb=2)
-    report("  again, from the cache", again.wall_s, "s", at_most=1)
-
+    report_process(what, first, start_s, most=10, most_gb=2)
+    report("  again, from the cache", again.cpu_s / start_s, "×")
     write_bailian(file, TIMES)
-    larger = measure([*INSPECT, file], empty_cache)
-    report("  ten times the rows: time", larger.wall_s / first.wall_s, "×", at_most=12)
-    report("  ten times the rows: memory", larger.peak_gb / first.peak_gb, "×", at_most=12)
+    report_growth(inspect(file), first)
 
     write_azure_week(file)
     hour = [*CASCADE_RUN, "--trace", file, "--start-s", 86_400, "--duration-s", 3600, "--model", "llama3-70b"]
-    report_process("Azure: 27 million rows, and an hour under four policies", measure(hour, empty_cache), most_gb=4)
-    report_process("  again, from the cache", measure(hour, empty_cache), most_gb=4)
+    for what in ("Azure: 27 million rows, and an hour under four policies", "  again, from the cache"):
+        report_process(what, measure(hour, empty_cache), start_s, most_gb=4)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+        main(Path(scratch), Path(sys.argv[1]) if sys.argv[1:] else None)

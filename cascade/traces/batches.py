@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from cascade.progress import Progress
-from cascade.traces import records, text
+from cascade.traces import json_text, records, text
 from cascade.traces.cells import from_objects
 from cascade.traces.formats import recognise
 from cascade.traces.formats.cascade_parquet import parquet_faults, rewound
@@ -36,7 +36,7 @@ def file_batches(file: BinaryIO, name: str, mapped: Mapping[str, str], report: P
             yield from _from_polars(pl.scan_parquet(rewound(file)), mapped)
         return
     pieces = text.text_pieces(rewound(file), name, report)
-    first = text.without_comments(next((piece for piece in pieces if not piece.text.isspace()), Piece(1, "")))
+    first = json_text.without_comments(next((piece for piece in pieces if not piece.text.isspace()), Piece(1, "")))
     if first.text.startswith("version https://git-lfs"):
         raise TraceError(
             "is a Git LFS pointer, not the data. Run `git lfs pull` in its repository, or download the raw file."
@@ -44,7 +44,7 @@ def file_batches(file: BinaryIO, name: str, mapped: Mapping[str, str], report: P
     if _FENCED_JSON.match(first.text):
         raise TraceError("not JSON, unlike the lines below it. Remove the code fence.", first.first_line)
     if _JSON.match(first.text):
-        yield from _from_json(text.with_long_lines(itertools.chain([first], pieces)), name, mapped)
+        yield from _from_json(json_text.with_long_lines(itertools.chain([first], pieces)), name, mapped)
     else:
         yield from _from_table(first, pieces, mapped)
 
@@ -57,9 +57,9 @@ def _from_json(pieces: Iterator[Piece], name: str, mapped: Mapping[str, str]) ->
     first = next(pieces)
     pieces = itertools.chain([first], pieces)
     if _JSON_LINES.match(first.text):
-        yield from record_batches(map(text.parse_json_lines, pieces), mapped, "line")
+        yield from record_batches(map(json_text.parse_lines, pieces), mapped, "line")
         return
-    documents = text.parse_json_documents(pieces)
+    documents = json_text.parse_documents(pieces)
     values = (value for document in documents for value in (document if isinstance(document, list) else [document]))
     try:
         yield from record_batches(records.numbered(values), mapped, "request")

@@ -4,7 +4,7 @@ import contextlib
 import re
 from array import array
 from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,6 @@ import polars as pl
 
 from cascade.traces import limits
 from cascade.traces.limits import TraceError
-from cascade.traces.prefix_tree import ID_BYTES
 
 _SPACING = "[ '’_\u00a0\u202f]"  # noqa: RUF001
 
@@ -69,6 +68,8 @@ def is_message_key(name: str) -> bool:
 def parse_numbers(cells: Cells, delimiter: str | None, notes: list[str], *, whole: bool = False) -> pl.Series:
     """Null for an empty cell."""
     values = cells.values
+    if values.dtype.is_integer():
+        return values.cast(pl.Float64)
     if values.dtype.is_numeric():
         numbers = values.cast(pl.Float64)
     elif values.dtype == pl.String:
@@ -81,6 +82,8 @@ def parse_numbers(cells: Cells, delimiter: str | None, notes: list[str], *, whol
 
 
 def parse_tokens(cells: Cells, delimiter: str | None, notes: list[str]) -> pl.Series:
+    if cells.values.dtype.is_integer() and cells.values.is_between(0, limits.MAX_TOKENS).all():
+        return cells.values.cast(pl.Int32)
     tokens = parse_numbers(cells, delimiter, notes, whole=True)
     is_faulty = (tokens != tokens.floor()) | (tokens < 0) | (tokens > limits.MAX_TOKENS)
     cells.refuse(is_faulty, lambda value: f"must be a whole number from 0 to {limits.MAX_TOKENS:,}, not {value}.")
@@ -186,14 +189,15 @@ def _pack_texts(lists: Sequence[Any]) -> list[bytes | None]:
     if not {*map(type, lists)} <= {str, type(None)}:
         return []
     texts = [text and text.strip("[ ]") for text in lists]
-    ends = [0, *accumulate((text.count(",") + 1) * ID_BYTES if text else 0 for text in texts)]
+    filled = [*filter(None, texts)]
     with contextlib.suppress(pl.exceptions.PolarsError, UnicodeError):
-        column = ",".join(filter(None, texts)).encode()
+        column = ",,".join(filled).encode()  # so that a null stands between one list and the next
         ids = pl.read_csv(column, has_header=False, eol_char=",", separator="\0", quote_char=None, schema=_ID_COLUMN)
-        if len(ids) * ID_BYTES == ends[-1] and not ids["id"].has_nulls():
-            packed = ids["id"].to_numpy().tobytes()
-            spans = zip(texts, pairwise(ends), strict=True)
-            return [None if text is None else packed[start:end] for text, (start, end) in spans]
+        gaps = ids["id"].is_null().arg_true().to_list()
+        if len(gaps) == len(filled) - 1:
+            numbers = memoryview(ids["id"].fill_null(0).to_numpy().data)
+            packed = (bytes(numbers[gap + 1 : end]) for gap, end in pairwise([-1, *gaps, len(ids)]))
+            return [None if text is None else next(packed) if text else b"" for text in texts]
     return []
 
 

@@ -206,6 +206,8 @@ def _texts(role: str, values: pl.Series) -> pl.Series:
     texts = (values.dt.to_string() if values.dtype.is_temporal() else values).cast(pl.String)
     if role in _NAMES:  # of which those that look the same are the same
         return texts.str.normalize("NFC").str.replace_all("\u00a0", " ", literal=True)
+    if values.dtype.is_integer():
+        return texts
     # pandas turns a column of integers into floats as soon as one is missing.
     return texts.str.replace(r"^(-?\d+)[.,]0+$", "${1}")
 

@@ -1,7 +1,8 @@
 """Which requests share which prefixes, as a tree of unbranched runs of tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Self
 
 import numpy as np
@@ -11,6 +12,8 @@ Integers = NDArray[np.int64]
 
 NO_RUN = -1
 ID_BYTES = 8
+
+_COMPARED_AT_ONCE = 128  # sequences, so that they stay in the processor's cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,34 +33,29 @@ class PrefixTree:
         """Fold each request's packed block ids into runs. Equal ids match only under equal prefixes."""
         parent: list[int] = []
         depth: list[int] = []
-        run_of = {b"": NO_RUN}
-        branch: list[int] = []  # the runs from the root to the previous sequence's end
-
-        def grow(blocks: int) -> None:
-            parent.append(branch[-1] if branch else NO_RUN)
-            depth.append(blocks)
-            branch.append(len(depth) - 1)
+        branch, reach = [NO_RUN], [0]  # the runs from the root to the previous sequence's end, and their depths
 
         # In sorted order, a sequence shares the most with the one just before it.
-        previous = b""
-        for sequence in sorted({*prompts, *answers} - {b""}):
-            shared = _common_blocks(previous, sequence)
-            left_behind = NO_RUN
-            while branch and depth[branch[-1]] > shared:
-                left_behind = branch.pop()
-            if shared > (depth[branch[-1]] if branch else 0):
-                grow(shared)
-                parent[left_behind] = branch[-1]
-            grow(len(sequence) // ID_BYTES)
-            run_of[sequence] = branch[-1]
-            previous = sequence
+        sequences = [*prompts, *answers]
+        order = sorted(compress(range(len(sequences)), sequences), key=sequences.__getitem__)
+        ordered, last_runs = [sequences[at] for at in order], []
+        for length, shared in _lengths_and_shared(ordered):
+            while reach[-1] > shared:
+                left_behind, _ = branch.pop(), reach.pop()
+            if shared > reach[-1]:
+                parent[left_behind] = len(parent)
+            for blocks in (shared, length):
+                if blocks > reach[-1]:
+                    parent.append(branch[-1])
+                    branch.append(len(depth))
+                    depth.append(blocks)
+                    reach.append(blocks)
+            last_runs.append(branch[-1])
 
-        return cls(
-            parent=np.array(parent, np.int64),
-            end_tokens=np.array(depth, np.int64) * block_size,
-            prompt_run=np.array([run_of[prompt] for prompt in prompts], np.int64),
-            answer_run=np.array([run_of[answer] for answer in answers], np.int64),
-        )
+        runs = np.full(len(sequences), NO_RUN)
+        runs[order] = last_runs
+        end_tokens = np.array(depth, np.int64) * block_size
+        return cls(np.array(parent, np.int64), end_tokens, runs[: len(prompts)], runs[len(prompts) :])
 
     @classmethod
     def without_runs(cls, requests: int) -> Self:
@@ -122,9 +120,20 @@ class PrefixTree:
         return values
 
 
-def _common_blocks(first: bytes, second: bytes) -> int:
-    if second.startswith(first):
-        return len(first) // ID_BYTES
-    length = min(len(first), len(second))
-    differences = int.from_bytes(first[:length]) ^ int.from_bytes(second[:length])
-    return (8 * length - differences.bit_length()) // (8 * ID_BYTES)
+def _lengths_and_shared(sequences: list[bytes]) -> Iterator[tuple[int, int]]:
+    """Each one's blocks, and how many of its first it has in common with the one before it."""
+    yield from ((len(first) // ID_BYTES, 0) for first in sequences[:1])
+    for first in range(0, len(sequences) - 1, _COMPARED_AT_ONCE):
+        some = sequences[first : first + _COMPARED_AT_ONCE + 1]
+        lengths = np.fromiter(map(len, some), np.int64)
+        sizes = np.minimum(lengths[:-1], lengths[1:])
+        cuts = sizes.tolist()
+        earlier, later = (
+            np.frombuffer(b"".join([each[:cut] for each, cut in zip(side, cuts, strict=True)]), np.uint64)
+            for side in (some[:-1], some[1:])
+        )
+        blocks = sizes // ID_BYTES
+        starts = np.cumsum(blocks) - blocks
+        differences = np.append(np.flatnonzero(earlier != later), len(earlier))
+        shared = np.minimum(differences[np.searchsorted(differences, starts)] - starts, blocks)
+        yield from zip((lengths[1:] // ID_BYTES).tolist(), shared.tolist(), strict=True)

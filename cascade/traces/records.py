@@ -12,7 +12,7 @@ import polars as pl
 from cascade import storage
 from cascade.traces.cells import from_objects, is_message_key
 from cascade.traces.formats import FORMATS, recognise
-from cascade.traces.formats.roles import USUAL_NAMES, plain_name
+from cascade.traces.formats.roles import TIMES, USUAL_NAMES, plain_name
 from cascade.traces.formats.table import Layout, Table
 from cascade.traces.gathering import Batch
 from cascade.traces.limits import ColumnsNotFoundError, TraceError
@@ -123,8 +123,11 @@ def _batches(groups: Iterable[Group], mapped: Mapping[str, str], place: str, del
     for group in filter(None, groups):
         sample = (_flattened(record, opens_text=False) for _, record in group[:: 1 + len(group) // SAMPLED_ROWS])
         opens_text = opens_text or any(_is_written_object(*item) for flat in sample for item in flat.items())
-        flat_records = [_flattened(record, opens_text) for _, record in group]
-        names |= dict.fromkeys(itertools.chain.from_iterable(flat_records))
+        flat_records = [record for _, record in group]
+        if opens_text or dict in map(type, itertools.chain.from_iterable(map(dict.values, flat_records))):
+            flat_records = [_flattened(record, opens_text) for record in flat_records]
+        if set().union(*flat_records) - names.keys():
+            names |= dict.fromkeys(itertools.chain.from_iterable(flat_records))
         records += flat_records
         lines += [line for line, _ in group]
         try:
@@ -146,7 +149,25 @@ def _is_text(name: str) -> bool:
 
 
 def _columns(layout: Layout, records: list[Record], lines: pl.Series) -> dict[str, list[pl.Series]]:
-    return by_role(layout, lambda role, name: [from_objects(role, name, [each.get(name) for each in records], lines)])
+    def fetch(role: str, name: str) -> list[pl.Series]:
+        values = [each.get(name) for each in records]
+        is_alone = len(layout.columns[role].names) == 1 and role not in ("hash_ids", "wait_for")
+        numbers = _as_numbers(role, values) if is_alone else None
+        return [from_objects(role, name, values, lines) if numbers is None else numbers]
+
+    return by_role(layout, fetch)
+
+
+def _as_numbers(role: str, values: list[Any]) -> pl.Series | None:
+    """Where all the values are numbers, which saves a trip through text."""
+    kinds = {*map(type, values)} - {type(None)}
+    with contextlib.suppress(TypeError, OverflowError):
+        if kinds == {int}:
+            return pl.Series(values, dtype=pl.Int64)
+        if kinds and kinds <= {int, float} and role in TIMES:
+            numbers = pl.Series(values, dtype=pl.Float64)
+            return numbers if role == "arrival" else numbers.fill_nan(None)
+    return None
 
 
 def _flattened(record: Record, opens_text: bool) -> Record:

@@ -1,10 +1,9 @@
-"""From a text file, compressed or not, to the rows of a delimited table or to JSON records, a piece at a time."""
+"""From a text file, compressed or not, to pieces of whole lines, and from those to the rows of a delimited table."""
 
 import contextlib
 import csv
 import io
 import itertools
-import json
 import os
 import re
 import stat
@@ -29,9 +28,6 @@ _PIECE_BYTES = 4_000_000
 _DELIMITERS = ",;\t|"
 _SEPARATOR = "\0"  # which no text holds
 _TOTALS = ["total", "totals", "grand_total", "sum"]
-_ID_LISTS = re.compile(r'"hash_ids": ?\[([^\]]*)\]')
-_NEXT_VALUE = re.compile(rf"[^\s{BYTE_ORDER_MARK}]")
-_COMMENTS = re.compile(r"(?:\s*+(?:#|//).*\n)++(?=\s*[{\[])")
 
 
 class Piece(NamedTuple):
@@ -248,79 +244,3 @@ def _filled(rows: TableRows, width: int) -> TableRows:
         problem = f"{len(cells[row])} values under {width} column names. Quote any value that holds the delimiter."
         raise TraceError(problem, lines[row])
     return TableRows(cells, lines)
-
-
-def without_comments(first: Piece) -> Piece:
-    """Those above the JSON become empty lines, which keeps the numbering."""
-    comments = _COMMENTS.match(first.text)
-    return first._replace(text="\n" * comments[0].count("\n") + first.text[comments.end() :]) if comments else first
-
-
-def with_long_lines(pieces: Iterable[Piece]) -> Iterator[Piece]:
-    """Only whole lines: one of JSON may hold a whole session, and be as long as a document."""
-    held: list[Piece] = []
-    for piece in pieces:
-        held.append(piece)
-        _check_document_size(sum(len(each.text) for each in held) if len(held) > 1 else 0)
-        if piece.text.endswith("\n"):
-            yield Piece(held[0].first_line, "".join(each.text for each in held))
-            held = []
-    if held:
-        yield Piece(held[0].first_line, "".join(each.text for each in held))
-
-
-def parse_json_lines(piece: Piece) -> list[tuple[int, Record]]:
-    """Each object, after the number of its line."""
-    numbered = enumerate(_with_ids_as_text(piece.text).split("\n"), start=piece.first_line)
-    return [(line, _parse_line(content, line)) for line, content in numbered if content and not content.isspace()]
-
-
-def _with_ids_as_text(json_text: str) -> str:
-    """Block ids are most of a large trace, and `packed_ids` reads them without a Python object for each."""
-    parts = _ID_LISTS.split(json_text)
-    if any('"' in ids or "\n" in ids or "[" in ids or "\t" in ids for ids in parts[1::2]):
-        return json_text
-    parts[1::2] = [f'"hash_ids":"{ids}"' for ids in parts[1::2]]
-    return "".join(parts)
-
-
-def _parse_line(content: str, line: int) -> Record:
-    """The error quotes nothing, since the line may hold a message."""
-    try:
-        record, cause = storage.parse_json(content.removeprefix(BYTE_ORDER_MARK)), ""
-    except json.JSONDecodeError as error:
-        record, cause = None, f" ({error.msg})"
-    if not isinstance(record, dict):
-        raise TraceError(f"expected one whole JSON object on each line{cause}. Correct the line, or remove it.", line)
-    return record
-
-
-def parse_json_documents(pieces: Iterable[Piece]) -> list[Any]:
-    """JSON that is not laid out in lines: one value, or several where files were joined."""
-    texts, characters = [], 0
-    for piece in pieces:
-        texts.append(piece.text)
-        _check_document_size(characters := characters + len(piece.text))
-    whole, documents = "".join(texts), []
-    try:
-        return [storage.parse_json(whole)]
-    except json.JSONDecodeError as error:
-        if error.msg != "Extra data":
-            raise TraceError(f"not valid JSON ({error.msg}).", error.lineno) from None
-    end, decoder = 0, json.JSONDecoder()
-    try:
-        while start := _NEXT_VALUE.search(whole, end):
-            document, end = decoder.raw_decode(whole, start.start())
-            documents.append(document)
-    except ValueError as error:
-        problem = f"not valid JSON ({getattr(error, 'msg', 'a number has too many digits')})."
-        raise TraceError(problem, getattr(error, "lineno", 1)) from None
-    return documents
-
-
-def _check_document_size(characters: int) -> None:
-    if characters > limits.MAX_DOCUMENT_CHARACTERS:
-        raise TraceError(
-            f"is one piece of JSON of over {limits.MAX_DOCUMENT_CHARACTERS:,} characters, which is the limit. "
-            "Save it as JSON Lines."
-        )
