@@ -24,8 +24,8 @@ from cascade.traces.sessions import Floats
 _NAMES = ("class", "tenant")
 _BLANKS = ["", "-", "null", "NULL", "None", "NaN", "nan", "N/A", "n/a", "NA", "\\N", "undefined"]
 _FAILED = r"^[45]\d\d(?:\b|$)|error|fail|time_?d? ?_?out|cancel|abort|expired|reject|rate.?limit|throttl"
-_NO = ["false", "f", "no", "0", "0.0"]
-_NO_ERROR = [*_NO, "ok", "none", "success", "200", "{}", "[]"]
+_NO = ["false", "f", "no", "0"]
+_NO_ERROR = rf"^(?:{'|'.join(_NO)}|ok|none|success|200|\{{\}}|\[\]|-?\d*\.\d+)$"  # a fraction is a measurement's
 
 
 class Batch(NamedTuple):
@@ -198,7 +198,7 @@ def _failures(batch: Batch) -> pl.Series | None:
             if role == "status":
                 signs.append(texts.str.contains(_FAILED) | texts.is_in(batch.layout.format.failed_statuses))
             else:
-                signs.append(texts.is_in(_NO) if role == "success" else ~texts.is_in(_NO_ERROR))
+                signs.append(texts.is_in(_NO) if role == "success" else ~texts.str.contains(_NO_ERROR))
     return pl.select(pl.any_horizontal(sign.fill_null(False) for sign in signs)).to_series() if signs else None
 
 

@@ -94,7 +94,7 @@ def checksum_of(
 
 def is_synthetic(source: NamedSource, paper_traces: PaperTraces) -> bool:
     """What `Trace.stand_in` would say, without loading the trace."""
-    leaves = (leaf for leaf in _leaves(source, paper_traces) if isinstance(leaf, str | tuple))
+    leaves = (leaf for leaf in _leaves(source, paper_traces) if not isinstance(leaf, public.PublicFile))
     return any(
         _is_built_in(leaf) or any(holds_synthetic_trace(file.path) for file in files_of(leaf)) for leaf in leaves
     )

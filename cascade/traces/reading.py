@@ -27,7 +27,10 @@ from cascade.traces.trace import Trace
 
 FRAME_NAME = "DataFrame"
 
-_DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".log", ".gz", ".zst", ".xz", ".bz2"}
+_DATA_SUFFIXES = {
+    *(".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".log"),
+    *(".gz", ".zst", ".xz", ".bz2", ".tar", ".tgz", ".zip"),
+}
 _SIDE_FILES = re.compile("|".join(each.side_files for each in FORMATS if each.side_files) or "(?!)")
 
 
@@ -54,11 +57,8 @@ def read_files(source: Source, reading: Reading) -> Trace:
             sha256 = checksum()
             if lone and is_parquet(lone) and is_stored(lone):
                 return Trace(name, **read_stored(lone, name), file_sha256=sha256)
-            size = (
-                lone.seek(0, os.SEEK_END)
-                if lone
-                else sum(Path(file.path).expanduser().stat().st_size for file in found)
-            )
+            sizes = (Path(file.path).expanduser().stat().st_size for file in found)
+            size = lone.seek(0, os.SEEK_END) if lone else sum(sizes)
             is_large = size >= cache.LARGE_FILE_BYTES or (lone is not None and files.is_archive(lone))
             store, key = cache.TraceCache(), is_large and _cache_key(name, sha256, reading)
             if key and (fields := store.read(key, lambda entry: read_stored(entry, name))):
@@ -74,21 +74,24 @@ def read_files(source: Source, reading: Reading) -> Trace:
 
 def are_one_log(paths: list[str], reading: Reading) -> bool:
     """By their first rows: whether these files are parts of one log, and not workloads to play side by side."""
-    spans, kinds = [], set()
+    if not all(Path(path).expanduser().is_file() for path in paths):
+        return False
+    spans, kinds, come_in_parts = [], set(), True
     for path in paths:
-        if not Path(path).expanduser().is_file():
-            return False
-        with contextlib.suppress(CascadeError, TraceError, StopIteration), text.rereadable(path) as file:
-            first = next(file_batches(file, path, reading.columns, ignore_progress))
-            if first.layout.format.comes_in_parts:
-                return True
+        try:
+            with text.rereadable(path) as file:
+                first = next(file_batches(file, path, reading.columns, ignore_progress), None)
+            if first is None:  # such as an agent's session that never called a model
+                continue
             (rows := Rows(first)).add(first, "")
-            kinds.add(first.kind())
-            if "arrival" in (table := rows.take_table()) and len(times := table["arrival"].drop_nulls().sort()):
-                spans.append((times[0], times[-1]))
-    spans.sort()
-    follow = all(start < later and end <= later for (start, end), (later, _) in itertools.pairwise(spans))
-    return len(spans) == len(paths) and len(kinds) == 1 and follow
+        except (CascadeError, TraceError):  # of which reading it in full will tell
+            return False
+        kinds.add(first.kind())
+        come_in_parts &= first.layout.format.comes_in_parts
+        if "arrival" in (table := rows.take_table()) and len(times := table["arrival"].drop_nulls().sort()):
+            spans.append((times[0], times[-1]))
+    follow = all(start < later and end <= later for (start, end), (later, _) in itertools.pairwise(sorted(spans)))
+    return len(kinds) == 1 and (come_in_parts or (follow and len(spans) == len(paths)))
 
 
 def _cache_key(name: str, sha256: str, reading: Reading) -> str:
@@ -103,9 +106,13 @@ def _readers_version() -> str:
 def _parse(found: list[File], lone: BinaryIO | None, name: str, size: int, reading: Reading) -> Trace:
     reader, done = _Reader(name, reading), 0
     with progress_bar("reading", size, "bytes", shown=True) as report:
+
+        def report_from(start: int, read: int) -> None:
+            report(start + read)
+
         for file in found:
             with contextlib.nullcontext(lone) if lone else text.rereadable(file.path) as content:
-                reader.add_file(file, content, lambda read, done=done: report(done + read))  # type: ignore[misc]
+                reader.add_file(file, content, functools.partial(report_from, done))
                 done += content.seek(0, os.SEEK_END)
         return reader.trace()
 
@@ -135,11 +142,8 @@ class _Reader:
             else:
                 self.add_batches(file_batches(content, name, self._reading.columns, report), file.label, file.path)
         except (TraceError, CascadeError) as error:
-            refusal = (
-                error.in_file(name, "row" if is_parquet(content) else "line")
-                if isinstance(error, TraceError)
-                else error
-            )
+            place = "row" if is_parquet(content) else "line"
+            refusal = error.in_file(name, place) if isinstance(error, TraceError) else error
             is_foreign = isinstance(error, ColumnsNotFoundError) or not _looks_like_data(file.path)
             if file.is_named or not is_foreign or len(self._places.labels) > files_before:
                 raise refusal from None
@@ -187,14 +191,14 @@ def _joined(parts: list[Dated]) -> Trace:
         raise TraceError(f"holds files of several kinds ({formats}), and not all have arrivals. Read them apart.")
     dates_s = [part.start_s for part in parts if part.start_s is not None]
     starts_s = [date_s - min(dates_s) for date_s in dates_s] if len(dates_s) == len(parts) else [0.0] * len(parts)
-    clock = "by their dates" if len(dates_s) == len(parts) else "each from time 0"
-    note = f"joined {len(parts)} kinds of file {clock}; they share no session or prefix"
+    note = f"joined {len(parts)} kinds of file, which share no session or prefix"
+    undated = [f"its files are of several kinds ({formats}) and not all have dates, so each kind starts at time 0."]
     return replace(
         mixing.merge(traces, starts_s),
         format=formats,
         block_size=math.gcd(*(trace.block_size or 0 for trace in traces)) or None,
         skipped=sum(trace.skipped for trace in traces),
         notes=tuple(dict.fromkeys([note, *(each for trace in traces for each in trace.notes)])),
-        cautions=tuple(each for trace in traces for each in trace.cautions),
+        cautions=(*undated * (len(dates_s) < len(parts)), *(each for trace in traces for each in trace.cautions)),
         seed=next((trace.seed for trace in traces if trace.stand_in), None),
     )

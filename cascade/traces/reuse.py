@@ -33,7 +33,9 @@ class _ByLength:
         """The one that ends nearest after so many tokens. It is taken, so that no two conversations merge in it."""
         lengths, number = self._lengths, tokens // _SLACK_TOKENS
         near = (*self._bins.get(number, ()), *self._bins.get(number + 1, ()))
-        fits = [(lengths[each], -each) for each in near if tokens <= lengths[each] < tokens + _SLACK_TOKENS]
+        fits: list[tuple[int, int]] = [
+            (lengths[each], -each) for each in near if tokens <= lengths[each] < tokens + _SLACK_TOKENS
+        ]
         if not fits:
             return NO_TURN
         length, negated = min(fits)

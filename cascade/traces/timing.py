@@ -30,7 +30,7 @@ def in_seconds(rows: Rows, table: pl.DataFrame, stated_unit: str | None) -> tupl
 
     def seconds(moments: Floats) -> Floats:
         with np.errstate(over="ignore", invalid="ignore"):  # the check of the duration speaks of that
-            elapsed = moments - least
+            elapsed: Floats = moments - least
             elapsed /= PER_SECOND[unit]
             # To the digits that the file can have meant, so that every way to write a time gives the same float.
             return np.round(elapsed, 6 if is_dated else 9, out=elapsed)

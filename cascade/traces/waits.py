@@ -102,4 +102,5 @@ def without_skipped(table: pl.DataFrame) -> pl.DataFrame:
 
 def _chains(table: pl.DataFrame) -> Integers:
     previous = sessions.previous_turns(integers(table["thread"]), np.argsort(floats(table, "arrival"), kind="stable"))
-    return np.column_stack([previous, np.arange(len(table))])[previous != NO_TURN]
+    later = np.flatnonzero(previous != NO_TURN)
+    return np.column_stack([previous[later], later])
