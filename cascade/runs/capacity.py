@@ -196,5 +196,6 @@ def _row(find: Find, by_seed: list[Trials], deciding: Trial, price: float | None
             "cost_per_million_tokens": price * row["gpu_hours"] / good_tokens * 1e6,
         }
     row["limited_by"] = statistics.mode(trial.shortfall for trial in limits if trial) if any(limits) else None
-    row["problem"] = " ".join(doubts(_experiment(scenario), deciding, find, limits)) or None
+    experiment = None if scenario.run_s else _experiment(scenario)
+    row["problem"] = " ".join(doubts(experiment, deciding, find, limits)) or None
     return row

@@ -39,14 +39,17 @@ def why_none(easiest: Trial, find: Find) -> str:
     return " ".join([verdict, *_cold_start(easiest), *_long_prompts(easiest)])
 
 
-def doubts(experiment: Experiment, answer: Trial, find: Find, limits: list[Trial | None]) -> Iterator[str]:
-    """`limits` has, for each seed, the run that failed just beyond its answer."""
+def doubts(experiment: Experiment | None, answer: Trial, find: Find, limits: list[Trial | None]) -> Iterator[str]:
+    """`limits` has, for each seed, the run that failed just beyond its answer.
+
+    `experiment` is the answer's, or None if `run_s` draws sessions again, so that they cannot run short.
+    """
     never_fails = find != "instances" and None in limits
     if never_fails:
         yield f"The trace is too short to overload this cluster: it passes at the highest {find} that is tried."
-    if not experiment.scenario.run_s and (thin := _too_little_traffic(experiment, answer)):
+    if experiment and (thin := _too_little_traffic(experiment, answer)):
         yield thin
-    elif never_fails and experiment.sessions and not experiment.scenario.run_s:
+    elif never_fails and experiment and experiment.sessions:
         yield _SET_RUN_S
     yield from {doubt for limit in limits if limit for doubt in _cold_start(limit)}
     yield from _long_prompts(answer)
