@@ -65,6 +65,7 @@ def test_calibration_turns_down_a_setting_that_the_server_contradicts(url):
         live.calibrate(url, chunk_size=512)
 
 
+@pytest.mark.filterwarnings("ignore:.*longer than max_model_len")
 def test_a_replay_reuses_what_the_simulator_says_it_will(url, scenario, folder, tmp_path):
     scenario.save(tmp_path / "scenario.yaml")
     log = folder / "decisions.jsonl"

@@ -95,6 +95,22 @@ def test_failures_are_violations_and_what_was_not_seen_is_none(table_trace, tmp_
     assert "&lt;b&gt;, measured on a running vLLM" in cascade.Comparison([result, simulated])._repr_html_()
 
 
+def test_the_decision_log_is_read_for_the_try_that_was_answered(table_trace, saved):
+    """The server got to a first token on every try, but the clients had given up on all but one."""
+    row = json.loads((FORMATS / "decisions.jsonl").read_text().splitlines()[0]) | {"restore_s": 0, "preempt_s": 0}
+    tries = {"0-0": 16, "0-1": 64, "1-0": 32}
+    log = [
+        row | {"request_id": f"cmpl-replay1-{name}-0", "event": event, "hbm_tokens": tokens, "prefill_s": tokens / 100}
+        for name, tokens in tries.items()
+        for event in ("admit", "first_token")
+    ]
+    experiment = prepare(cascade.Scenario(trace=table_trace((0, 100, 1), (1, 100, 1))))
+    answers = [Answer(10, 13, [13], [1], retries=1), Answer(11, 12, timed_out=True)]
+    requests = measured_result(experiment, Recording("fcfs", {}, "replay1", 10, answers, 0), saved(log)).requests
+    assert requests["hbm_tokens"].to_list() == [64, None]
+    assert requests["queue_s"][0] == pytest.approx(3 - 0.64)
+
+
 @pytest.mark.parametrize("typed", ["127.0.0.1:8000", "http://127.0.0.1:8000/", "http://127.0.0.1:8000/v1"])
 def test_an_address_as_people_type_it(typed):
     assert base_url(typed) == "http://127.0.0.1:8000"
