@@ -15,6 +15,7 @@ Url = Annotated[str, typer.Argument(metavar="URL", help="The vLLM server, as in 
 
 # The rest of a scenario is the server's to decide.
 _REPLAY_FIELDS = (*WORKLOAD_FIELDS, "model", "hardware", "tensor_parallel", "slo")
+_SILENCE_S = 600.0
 
 
 def calibrate(
@@ -71,6 +72,6 @@ def replay(
     scenario = scenario_from(file, flags)
     if out is not None:
         storage.check_writable(out)
-    silence = {"timeout_s": scenario.timeout_s} if flags["timeout_s"] else {}
-    result = live.replay(url, scenario, decision_log=decision_log, **silence)
+    silence_s = scenario.timeout_s if flags["timeout_s"] and scenario.timeout_s else _SILENCE_S
+    result = live.replay(url, scenario, decision_log=decision_log, timeout_s=silence_s)
     report([result], result, as_json, out)
