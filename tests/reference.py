@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from reference_cache import Hbm, Link, Node, Tier, Transfer
+from reference_cache import Hbm, Link, Node, Tier, Transfer, transfer_s
 from reference_clients import Clients
 from reference_policy import POLICIES, Timing
 from reference_records import Machine
@@ -56,27 +56,10 @@ class Reference:
             if at == math.inf:
                 assert not any(machine.jobs for machine in self.machines)
                 return self.clients.rows()
-            self.pass_time(at)
+            for machine in self.machines:
+                machine.charge(self.now, at)
+            self.now = at
             handle(subject)
-
-    def pass_time(self, until):
-        """Charge the interval to what each request without a first token is doing."""
-        for machine in self.machines:
-            for job in (job for job in machine.jobs if not job.token_times):
-                moving = "preempt" if job.preemptions else "restore"
-                if job.phase in ("staging", "loading"):
-                    job.parts[moving] += until - self.now
-                elif job.phase == "waiting":
-                    job.parts["preempt" if job.preemptions else "queue"] += until - self.now
-                else:
-                    loaded = min(until, max(self.now, job.loaded_s))
-                    computing = min(until, max(loaded, machine.compute_from_s)) if job in machine.chunks else until
-                    redone = min(1, max(0, job.furthest - job.computed) / machine.chunks.get(job, 1))
-                    job.parts[moving] += loaded - self.now
-                    job.parts["queue"] += computing - loaded
-                    job.parts["preempt"] += (until - computing) * redone
-                    job.parts["prefill"] += (until - computing) * (1 - redone)
-        self.now = until
 
     def wake(self, machine):
         if machine.due_s == math.inf:
@@ -94,7 +77,7 @@ class Reference:
         hbm_tokens = self.held(machine.hbm, job)
         sources = self.sources(job, hbm_tokens)
         hit = max(sources, default=hbm_tokens)
-        if not self.policy.accepts(job, hit, self.transfer_s(sources, hit)):
+        if not self.policy.accepts(job, hit, transfer_s(sources, hit, self.size, self.now)):
             job.phase, job.shed = "rejected", True
             return
         machine.routed += 1
@@ -134,12 +117,6 @@ class Reference:
         ends = range(hbm_tokens + self.size, max(tokens for tokens, _ in ways) + 1, self.size)
         return {end: next(links for tokens, links in ways if end <= tokens) for end in ends}
 
-    def transfer_s(self, sources, tokens):
-        crossings = [link for end, links in sources.items() if end <= tokens for link in links]
-        used = {id(link): link for link in crossings}.values()
-        delays_s = sum(max(0, link.free_at_s - self.now) + link.overhead_s for link in used)
-        return delays_s + sum(link.seconds_per_token * self.size for link in crossings)
-
     def take_in(self, job):
         machine, contexts = job.machine, job.machine.contexts
         hbm_tokens = self.held(machine.hbm, job)
@@ -147,7 +124,7 @@ class Reference:
         hit = max(sources, default=hbm_tokens)
         if job.budget_s is None:
             job.budget_s = job.deadline_s - job.arrival_s - self.believed.guarded(job.prefill_tokens, hit, contexts)
-        choices = {tokens: self.transfer_s(sources, tokens) for tokens in [hbm_tokens, *sources]}
+        choices = {tokens: transfer_s(sources, tokens, self.size, self.now) for tokens in [hbm_tokens, *sources]}
         job.limit = self.policy.restore(job, choices, contexts, self.now)
         job.computed = min(hit, job.limit)
         self.seen["partial restore"] += hbm_tokens < job.computed < hit
@@ -314,14 +291,14 @@ class Reference:
     def abort(self, job):
         machine = job.machine
         self.seen[f"aborted while {job.phase}"] += 1
-        self.seen["aborted with blocks left from a preemption"] += (
-            not job.own_blocks.isdisjoint(machine.hbm.blocks) and not job.admitted
-        )
+        has_leftovers = not job.admitted and not job.own_blocks.isdisjoint(machine.hbm.blocks)
+        self.seen["aborted with blocks left from a preemption"] += has_leftovers
         if chunk := machine.chunks.pop(job, 0):
             job.furthest = max(job.furthest, job.computed + chunk)
             self.seen["aborted in mid-step"] += 1
         if (hop := self.hops.pop(job, None)) and self.stages:
-            self.give_back(hop)
+            self.seen["aborted in mid-transfer" if hop.starts_s < self.now else "aborted before its transfer"] += 1
+            self.seen["transfer moved up"] += hop.link.give_back(hop, self.now, self.hops.values())
         if job.admitted:
             self.release(job, job.path, job.hbm_tokens if job.phase == "loading" else job.computed)
         for block in job.own_blocks:
@@ -330,15 +307,6 @@ class Reference:
         machine.jobs.remove(job)
         self.policy.note_end(job)
         self.wake(machine)
-
-    def give_back(self, hop):
-        unspent_s = hop.ends_s - max(self.now, hop.starts_s)
-        self.seen["aborted in mid-transfer" if hop.starts_s < self.now else "aborted before its transfer"] += 1
-        hop.link.free_at_s -= unspent_s
-        for other in self.hops.values():
-            if other.link is hop.link and other.ends_s > hop.ends_s:
-                other.starts_s, other.ends_s = other.starts_s - unspent_s, other.ends_s - unspent_s
-                self.seen["transfer moved up"] += 1
 
     # Steps
 

@@ -65,6 +65,23 @@ class Link:
         self.free_at_s = starts_s + (self.overhead_s + tokens * self.seconds_per_token)
         return Transfer(self, starts_s, self.free_at_s)
 
+    def give_back(self, transfer, now, awaited):
+        """Returns how many of the awaited transfers move up."""
+        unspent_s = transfer.ends_s - max(now, transfer.starts_s)
+        behind = [other for other in awaited if other.link is self and other.ends_s > transfer.ends_s]
+        self.free_at_s -= unspent_s
+        for other in behind:
+            other.starts_s, other.ends_s = other.starts_s - unspent_s, other.ends_s - unspent_s
+        return len(behind)
+
+
+def transfer_s(sources, tokens, block_size, now):
+    """The time to restore this long a prefix. `sources` has the links that each block must cross, by its end."""
+    crossings = [link for end, links in sources.items() if end <= tokens for link in links]
+    used = {id(link): link for link in crossings}.values()
+    delays_s = sum(max(0, link.free_at_s - now) + link.overhead_s for link in used)
+    return delays_s + sum(link.seconds_per_token * block_size for link in crossings)
+
 
 @dataclass
 class Node:

@@ -75,6 +75,23 @@ class Machine:
     def having(self, *phases):
         return [job for job in self.jobs if job.phase in phases]
 
+    def charge(self, now, until):
+        """Charge the interval to what each request without a first token is doing."""
+        for job in (job for job in self.jobs if not job.token_times):
+            moving = "preempt" if job.preemptions else "restore"
+            if job.phase in ("staging", "loading"):
+                job.parts[moving] += until - now
+            elif job.phase == "waiting":
+                job.parts["preempt" if job.preemptions else "queue"] += until - now
+            else:
+                loaded = min(until, max(now, job.loaded_s))
+                computing = min(until, max(loaded, self.compute_from_s)) if job in self.chunks else until
+                redone = min(1, max(0, job.furthest - job.computed) / self.chunks.get(job, 1))
+                job.parts[moving] += loaded - now
+                job.parts["queue"] += computing - loaded
+                job.parts["preempt"] += (until - computing) * redone
+                job.parts["prefill"] += (until - computing) * (1 - redone)
+
     def backlog(self, leaving_out=()):
         """The tokens that it has yet to prefill."""
         counted = [job for job in self.jobs if job.phase != "decoding" and job not in leaving_out]
