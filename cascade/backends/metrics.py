@@ -187,7 +187,7 @@ def _by_session(table: pl.DataFrame) -> dict[str, Any]:
         .agg(
             is_measured=is_measured.any(),
             missed=(is_measured & ~pl.col("met_slo")).any(),
-            seconds=pl.when(~pl.any("lost")).then(pl.max("end_s") - pl.min("arrival_s")),
+            seconds=pl.when(~pl.col("lost").any()).then(pl.max("end_s") - pl.min("arrival_s")),
         )
         .filter("is_measured")
     )

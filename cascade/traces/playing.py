@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cascade.errors import CascadeError
 from cascade.traces.prefix_tree import Integers, PrefixTree
@@ -73,7 +75,7 @@ def repeated(plan: SessionPlan, copies: int) -> SessionPlan:
     once = plan.original or plan
     trace, count = once.trace, len(once.trace)
 
-    def tiled(values: np.ndarray, step: float = 0) -> np.ndarray:
+    def tiled(values: NDArray[Any], step: float = 0) -> Any:
         """Each copy's values are `step` above the last one's."""
         return np.add.outer(np.arange(copies) * step, values).reshape(-1, *values.shape[1:])
 
@@ -85,7 +87,7 @@ def repeated(plan: SessionPlan, copies: int) -> SessionPlan:
         arrival_s=tiled(trace.arrival_s, trace.duration_s),
         prefixes=PrefixTree.side_by_side([trace.prefixes] * copies),
         waits=None if trace.waits is None else tiled(trace.waits, count),
-        **columns,  # type: ignore[arg-type]
+        **columns,
     )
     return replace(
         once,

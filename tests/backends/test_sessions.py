@@ -145,7 +145,7 @@ def test_settings_that_cannot_work_name_their_remedy(fields, message):
     ("trace", "fields", "message"),
     [
         (TWO, {"arrivals": "open"}, "played open.*--arrivals sessions"),
-        ({**TWO, "inputs": 100_000}, {}, "No TTFT target was given.*--slo"),
+        ({**TWO, "inputs": 50_000}, {}, "No TTFT target was given.*--slo"),
         (TWO, {"concurrency": 3}, "only 2 sessions.*run_s"),
         ({**TWO, "think_s": [0, 0, 7200, 1, 1]}, {"concurrency": 2}, "2.0 hours.*max_gap_s"),
         ({**TWO, "inputs": [9, 9, 9, 9, 900]}, {"concurrency": 2, "run_s": 5}, "early turns.*Lengthen run_s"),
