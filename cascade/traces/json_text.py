@@ -13,7 +13,7 @@ from cascade.traces import limits
 from cascade.traces.limits import TraceError
 from cascade.traces.text import BYTE_ORDER_MARK, Piece, Record
 
-_IDS_KEY = '"hash_ids":'
+_IDS_KEY = re.compile(r'"hash_ids": ?\[')
 _NEXT_VALUE = re.compile(rf"[^\s{BYTE_ORDER_MARK}]")
 _COMMENTS = re.compile(r"(?:\s*+(?:#|//).*\n)++(?=\s*[{\[])")
 
@@ -54,16 +54,12 @@ def _parse_quickly(piece: Piece) -> list[tuple[int, Record]]:
 
     Block ids are most of a large trace. They stay text, which `packed_ids` reads without an object for each.
     """
-    start, *rests = piece.text.split(_IDS_KEY)
-    others, ids = [start], []
-    for rest in rests:
-        if (opening := rest.find("[", 0, 2)) < 0 or rest[:opening].strip():
-            others.append(rest)
-        else:
-            closing = rest.index("]")
-            ids.append(rest[opening + 1 : closing])
-            others.append(f'""{rest[closing + 1 :]}')
-    lines = _filled_lines(piece._replace(text=_IDS_KEY.join(others)))
+    text, others, ids, end = piece.text, [], [], 0
+    while key := _IDS_KEY.search(text, end):
+        others.append(text[end : key.start()])
+        end = text.index("]", key.end()) + 1
+        ids.append(text[key.end() : end - 1])
+    lines = _filled_lines(piece._replace(text='"hash_ids":""'.join([*others, text[end:]])))
     records = from_json(f"[{','.join([content for _, content in lines])}]")
     if not {*map(type, records)} <= {dict}:
         raise ValueError

@@ -11,7 +11,9 @@ from cascade.traces.sessions import NO_TURN
 
 # Providers count cached tokens in steps of up to 128, so a request that continues another falls this far short of it.
 _SLACK_TOKENS = 256
-_LOOK_BACK = 32  # requests
+_BIN_TOKENS = 16
+_LOOK_BACK = 32  # requests, in a session or in a bin
+_NO_FIT = 2 * limits.MAX_TOKENS
 
 
 class _ByLength:
@@ -23,32 +25,26 @@ class _ByLength:
         self._numbers: list[int] = []  # of the bins, in order
 
     def add(self, request: int) -> None:
-        number = self._lengths[request] // _SLACK_TOKENS
+        number = self._lengths[request] // _BIN_TOKENS
         if number not in self._bins:
             self._bins[number] = deque(maxlen=_LOOK_BACK)
             bisect.insort(self._numbers, number)
         self._bins[number].append(request)
 
-    def take_continued(self, tokens: int) -> int:
-        """The one that ends nearest after so many tokens. It is taken, so that no two conversations merge in it."""
-        lengths, number = self._lengths, tokens // _SLACK_TOKENS
-        near = (*self._bins.get(number, ()), *self._bins.get(number + 1, ()))
-        fits: list[tuple[int, int]] = [
-            (lengths[each], -each) for each in near if tokens <= lengths[each] < tokens + _SLACK_TOKENS
-        ]
-        if not fits:
-            return NO_TURN
-        length, negated = min(fits)
-        self._bins[length // _SLACK_TOKENS].remove(-negated)
-        return -negated
+    def best_fit(self, tokens: int) -> tuple[int, int]:
+        """The shortest with so many tokens, or the latest of equals; after the tokens by which it is longer."""
+        lengths = self._lengths
+        for at in range(bisect.bisect_left(self._numbers, tokens // _BIN_TOKENS), len(self._numbers)):
+            if fits := [each for each in reversed(self._bins[self._numbers[at]]) if lengths[each] >= tokens]:
+                best = min(fits, key=lengths.__getitem__)
+                return lengths[best] - tokens, best
+        return _NO_FIT, NO_TURN
 
-    def latest_longer(self, tokens: int) -> int:
-        """Among the shortest that are longer."""
-        for at in range(bisect.bisect_left(self._numbers, tokens // _SLACK_TOKENS), len(self._numbers)):
-            for each in reversed(self._bins[self._numbers[at]]):
-                if self._lengths[each] >= tokens:
-                    return each
-        return NO_TURN
+    def remove(self, request: int) -> None:
+        number = self._lengths[request] // _BIN_TOKENS
+        self._bins[number].remove(request)
+        if not self._bins[number]:
+            del self._bins[number], self._numbers[bisect.bisect_left(self._numbers, number)]
 
 
 def likely_sources(cached: Integers, thread: Integers, input_tokens: Integers, output_tokens: Integers) -> Integers:
@@ -66,8 +62,12 @@ def likely_sources(cached: Integers, thread: Integers, input_tokens: Integers, o
         return next(continued, enough[0] if enough else NO_TURN)
 
     def anywhere(tokens: int) -> int:
-        searches = (by_prompt.take_continued, by_whole.take_continued, by_prompt.latest_longer, by_whole.latest_longer)
-        return next((found for search in searches if (found := search(tokens)) != NO_TURN), longest)
+        (prompt_spare, prompt), (whole_spare, whole) = by_prompt.best_fit(tokens), by_whole.best_fit(tokens)
+        if min(prompt_spare, whole_spare) >= _SLACK_TOKENS:
+            return next((each for each in (prompt, whole) if each != NO_TURN), longest)
+        index, continued = (by_prompt, prompt) if prompt_spare <= whole_spare else (by_whole, whole)
+        index.remove(continued)  # so that no two conversations merge in it
+        return continued
 
     sources = []
     for request, (tokens, own) in enumerate(zip(cached.tolist(), thread.tolist(), strict=True)):
