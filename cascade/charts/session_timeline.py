@@ -146,7 +146,8 @@ def _lanes(turns: pl.DataFrame, clock: _Clock) -> Any:
         .encode(x, alt.X2("end:Q"), alt.Y("lane:N", title=None, sort=lanes))
         .encode(alt.Color("verdict:N", title="Turn", scale=scale), alt.Stroke("verdict:N", scale=scale, legend=None))
     )
-    labelled, next_at = [], 0.0
+    labelled: list[dict[str, Any]] = []
+    next_at = 0.0
     for turn, start in bars.select("turn", "start").iter_rows():
         if start >= next_at:
             labelled.append({"label": f"{turn}" if labelled else f"turn {turn}", "start": start})

@@ -41,7 +41,7 @@ def synthesize(statistics: Statistics, seed: int) -> Trace:
     starts_s = np.sort(rng.uniform(0, STARTS_WITHIN_S, len(shapes)))
     for session, (at, start_s) in enumerate(zip(rng.permutation(len(shapes)), starts_s.tolist(), strict=True)):
         writer.write_session(session, shapes[at], start_s)
-    columns = dict(zip(_Turn._fields, map(np.array, zip(*writer.turns, strict=True)), strict=True))
+    columns: dict[str, Any] = dict(zip(_Turn._fields, map(np.array, zip(*writer.turns, strict=True)), strict=True))
     trace = Trace(
         name=catalog.AGENTIC,
         format="synthetic sessions",

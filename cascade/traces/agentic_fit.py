@@ -42,7 +42,7 @@ def fit(trace: Trace) -> dict[str, Any]:
         raise CascadeError(f"{trace.name} must have sessions and prefix hashes to be fitted.")
     steps = _Steps(trace)
     inputs, is_main = trace.input_tokens, steps.is_main
-    main_sessions = np.count_nonzero(steps.is_first & is_main)
+    main_sessions = steps.is_first & is_main
     kinds = [
         is_main & (low <= steps.first_prompt_tokens) & (steps.first_prompt_tokens < high)
         for low, high in itertools.pairwise(_KIND_EDGES_TOKENS)
@@ -60,7 +60,7 @@ def fit(trace: Trace) -> dict[str, Any]:
         }
     if steps.is_opening.any():
         statistics["openings"] = {"new_tokens": _percentiles(steps.new_tokens[steps.is_opening], _OF_TURNS)}
-    follow_ups = np.count_nonzero(~steps.is_first)
+    follow_ups = ~steps.is_first
     if steps.is_rewrite.any():
         statistics["rewrites"] = {"share": _share(steps.is_rewrite, follow_ups), **steps.restarts(steps.is_rewrite)}
     if steps.is_branch.any():
@@ -70,7 +70,7 @@ def fit(trace: Trace) -> dict[str, Any]:
             "dropped_tokens": _percentiles(dropped_tokens, _OF_SESSIONS),
         }
     if (steps.is_growth & ~is_main).any():
-        statistics["subagents"] = steps.habits(~is_main, np.count_nonzero(is_main & ~steps.is_first), _OF_EVENTS)
+        statistics["subagents"] = steps.habits(~is_main, is_main & follow_ups, _OF_EVENTS)
     return statistics
 
 
@@ -97,7 +97,7 @@ class _Steps:
         self.is_opening = goes_on & self.is_main & (before_tokens < OPENING_TOKENS)
         self.new_tokens = np.maximum(1, trace.input_tokens - before_tokens - trace.output_tokens[self.previous])
 
-    def habits(self, members: Flags, among: int, ranks: Sequence[float] = ()) -> dict[str, Any]:
+    def habits(self, members: Flags, among: Flags, ranks: Sequence[float] = ()) -> dict[str, Any]:
         trace, firsts, grows = self._trace, members & self.is_first, members & self.is_growth
         is_later = grows & ~self.is_opening
         return {
@@ -146,8 +146,8 @@ def _latency(trace: Trace) -> dict[str, float]:
     return {"fixed_s": _rounded(fixed_s), "per_output_token_s": _rounded(per_token_s)}
 
 
-def _share(members: Flags, among: int) -> float:
-    return _rounded(np.count_nonzero(members) / among)
+def _share(members: Flags, among: Flags) -> float:
+    return _rounded(members.sum() / among.sum())
 
 
 def _percentiles(values: NDArray[Any], ranks: Sequence[float]) -> dict[float, float]:

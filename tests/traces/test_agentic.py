@@ -102,6 +102,7 @@ def figures_of(trace):
     return [figure for column in columns for figure in (column.mean(), *np.percentile(column, [50, 90]))]
 
 
+@pytest.mark.filterwarnings("ignore:.*skipped 7 of")
 def test_it_is_near_the_recorded_sessions(reference_data):
     recorded = cascade.load_trace(reference_data / "traces" / "weka_sessions.tar.xz")
     assert fit(recorded) == SHIPPED
