@@ -115,8 +115,9 @@ def _from_polars(frame: Any, mapped: Mapping[str, str]) -> Iterator[Batch]:
     schema = table.collect_schema()
     check_row_count(table.select(pl.len()).collect().item())
     maps = [name for name, dtype in schema.items() if _is_map(dtype)]
-    inner = [name for name, dtype in schema.items() if dtype == pl.String or _holds_objects(dtype)]
-    if maps or records.need_opening(table.select(inner).head(records.SAMPLED_ROWS).collect().iter_rows(named=True)):
+    texts = [name for name, dtype in schema.items() if dtype == pl.String]
+    sample = (table if any(map(_holds_objects, schema.dtypes())) else table.select(texts)).head(records.SAMPLED_ROWS)
+    if maps or records.need_opening(sample.collect().iter_rows(named=True)):
         rows = (row | {name: _as_dict(row[name]) for name in maps} for row in table.collect().iter_rows(named=True))
         return record_batches(records.numbered(rows), mapped, "row")
     by_name: dict[str, pl.Expr] = {}

@@ -12,7 +12,7 @@ import polars as pl
 from cascade import storage
 from cascade.traces.cells import from_objects, is_message_key
 from cascade.traces.formats import FORMATS, recognise
-from cascade.traces.formats.roles import TIMES, USUAL_NAMES, plain_name
+from cascade.traces.formats.roles import TIMES, USUAL_NAMES, VAGUE_NAMES, plain_name, stem_and_unit
 from cascade.traces.formats.table import Layout, Table
 from cascade.traces.gathering import Batch
 from cascade.traces.limits import ColumnsNotFoundError, TraceError
@@ -108,11 +108,16 @@ def _holding_key(sample: list[Record], mapped: Mapping[str, str], is_lone: bool)
 
 
 def _held(record: Record, key: str) -> list[Any]:
-    """They belong to the session that their holder names."""
+    """They belong to the session that their holder names, if it names one, and the first is sent at its time."""
     flat = _flattened(record, opens_text=False)
     held = flat[key] if isinstance(flat.get(key), list) else []
     shared = {name: value for name, value in flat.items() if plain_name(name) in USUAL_NAMES["session"].split()}
-    return [shared | each if shared and isinstance(each, dict) else each for each in held]
+    if not shared or not held or not all(isinstance(each, dict) for each in held):
+        return held
+    times = USUAL_NAMES["arrival"].split()
+    start = {name: value for name, value in flat.items() if stem_and_unit(name)[0] in times}
+    is_timed = any(stem_and_unit(name)[0] in (*times, *VAGUE_NAMES["arrival"].split()) for name in held[0])
+    return [shared | ({} if is_timed else start) | held[0], *(shared | each for each in held[1:])]
 
 
 def _batches(groups: Iterable[Group], mapped: Mapping[str, str], place: str, delimiter: str | None) -> Iterator[Batch]:

@@ -118,8 +118,9 @@ def test_a_conversation_id_gives_reuse_only_when_asked(read):
 
 def test_turns_may_be_nested_in_their_session(read):
     turns = [{"input_length": 90, "output_length": 10}, {"input_length": 5, "output_length": 10, "delay": 1500}]
-    trace = read([{"session_id": name, "turns": turns} for name in "ab"])
+    trace = read([{"session_id": at, "timestamp": at, "turns": turns} for at in (0, 9000)])
     assert (trace.input_tokens.tolist(), linked(trace)[1]) == ([90, 105, 90, 105], [0, 1.5, 0, 1.5])
+    assert trace.arrival_s[2] == 9
 
 
 def test_dynamo_waits_for_all_that_it_names_and_then_for_its_delay_and_tool(read):
@@ -168,8 +169,8 @@ def test_sessions_that_cannot_be_played_are_refused(read, rows, message):
 def test_tracelab_times_a_round_from_its_last_input_to_its_last_output(read):
     first = tracelab_round(1000, 0, ("user_message", 0), ("reasoning", 2), ("tool_call", 3), ("usage_report", 4))
     second = tracelab_round(1500, 1000, ("tool_result", 5), ("tool_result", 9), ("text", 11))
-    trace = read([first, second])
-    assert (trace.arrival_s.tolist(), trace.latency_s.tolist(), linked(trace)[1]) == ([0, 9], [3, 2], [0, 6])
+    for trace in (read([first, second]), cascade.load_trace(pl.DataFrame([first, second]))):
+        assert (trace.arrival_s.tolist(), trace.latency_s.tolist(), linked(trace)[1]) == ([0, 9], [3, 2], [0, 6])
     assert trace.logged_hit_rate == trace.ideal_hit_rate == 0.4
 
 

@@ -96,6 +96,7 @@ CONTAINERS = {
     "JSON in a table": as_table,
     "dicts in a table": lambda records: pd.DataFrame(records).to_csv(index=False),
     "a flattened table": lambda records: pd.json_normalize(records).to_csv(index=False),
+    "one flattened with underscores": lambda records: pd.json_normalize(records, sep="_").to_csv(index=False),
 }
 
 

@@ -13,6 +13,7 @@ _ENVELOPES = {
     *("request", "response", "result", "body", "message", "data", "payload", "metadata", "source"),
     *("attributes", "spanattributes", "context", "status"),
 }
+_LEVEL = re.compile(r"\.|_(?=usage_|gen_ai)|(?:(?<=usage)|(?<=response)|(?<=body)|(?<=result)|(?<=message))_")
 _OTHER_COUNTS = re.compile("cache|reasoning|detail|cost|price|limit|max|total|config|tool")
 _NESTED_ROLES = ("arrival", "end", "latency", "session", "model", *OUTCOMES)
 
@@ -39,7 +40,8 @@ class Log(Table):
 def at_any_depth(known: str, role: str, names: list[str]) -> list[str]:
     """The names that end with one of the known ones: the outermost first, and then in the order of `known`."""
     rank = {name: at for at, name in enumerate(known.split())}
-    holders = {part for name in names if "usage" in name.lower() for part in _parts(name.lower().partition("usage")[0])}
+    paths = (name.lower().partition("usage")[0] for name in names if "usage" in name.lower())
+    holders = {plain_name(part) for path in paths for part in _parts(path)}
     found = []
     for name in names if rank else ():
         for parents, tail in _splits(name, role in TIMES):
@@ -54,7 +56,7 @@ def at_any_depth(known: str, role: str, names: list[str]) -> list[str]:
 
 def _parts(name: str) -> list[str]:
     """A usage record that was flattened with underscores, as in `response_usage_prompt_tokens`, is nested too."""
-    return re.split(r"\.|_(?=usage_)", name)
+    return _LEVEL.split(name)
 
 
 @lru_cache(maxsize=32768)
