@@ -92,6 +92,7 @@ class PolicyState(Record):
     max_batch_size: int  # the most requests that run on an instance
     block_size: int  # tokens in a KV block
     hbm_tokens: int  # an instance's KV capacity
+    least_decode_load_s: float  # of any instance, when the router last looked; for the load-aware router
     running_hook: int  # the engine's own: which of a user's hooks to blame for an exception
     decode_only: Attention  # in a step without prefills
     mixed: Attention  # in a step with prefills

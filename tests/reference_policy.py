@@ -8,7 +8,7 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from cascade.scheduler.routers import SHARED_STEPS
+from cascade.scheduler.routers import SHARED_STEPS, TOLERATED_IMBALANCE
 
 LARGEST_CHUNK = 2048
 
@@ -63,24 +63,32 @@ def tpot_slack_s(machine, now):
 class Fcfs:
     def __init__(self, timing, seen):
         self.timing, self.scenario, self.seen = timing, timing.scenario, seen
+        self.arrivals, self.lightest_s = 0, 0.0
 
     def route(self, job, hbm_hits):
         """`hbm_hits` has the length of the job's prefix in each machine's HBM, by machine."""
         return self.by_load(job, hbm_hits)
 
     def by_load(self, job, hbm_hits):
-        """Besides, each of a machine's requests would slow so many of the job's steps, in prefill tokens."""
+        """Besides, a machine that is far busier than the lightest would slow so many of the job's steps."""
         times = self.timing.step_times
         token_s = times.by_tokens_s[-1] / (len(times.by_tokens_s) - 1) + times.mixed.prefill_token_s
 
-        def cost(machine):
+        def load_s(machine):
             terms = times.decode_only
             added_s = sum(terms.decode_sequence_s + terms.decode_context_s * one.input_tokens for one in machine.jobs)
             if (ahead := len(machine.jobs) - self.scenario.max_batch_size) >= 0:  # it would wait for a slot
                 added_s += times.by_tokens_s[1] * (ahead + 1) / self.scenario.max_batch_size
-            slowdown = SHARED_STEPS * len(machine.jobs) + math.floor(SHARED_STEPS * added_s / token_s)
+            return added_s + token_s * len(machine.jobs)
+
+        def cost(machine):
+            excess_s = max(0, load_s(machine) - TOLERATED_IMBALANCE * self.lightest_s)
+            slowdown = math.floor(SHARED_STEPS * excess_s / token_s)
             return machine.backlog() - hbm_hits[machine] + slowdown, len(machine.jobs)
 
+        if self.arrivals % len(hbm_hits) == 0:
+            self.lightest_s = min(map(load_s, hbm_hits))
+        self.arrivals += 1
         chosen = min(hbm_hits, key=cost)
         self.seen["routed unlike the paper"] += chosen is not self.by_prefix(job, hbm_hits)
         return chosen

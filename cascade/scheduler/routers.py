@@ -6,18 +6,30 @@ from cascade.records import Instance, PolicyState, Request
 
 # Assumed, since a router cannot know an output's length: for how many steps a request shares its instance's batch.
 SHARED_STEPS = 64
+# Up to this multiple of the lightest decode load, evening the loads out costs more in hits and backlog than it gains.
+TOLERATED_IMBALANCE = 3
 
 
 @compiled
 def load_aware(request: Request, instance: Instance, state: PolicyState) -> tuple[float, float]:
-    """The paper's router, plus the time that the instance's requests add to each decode step, in prefill tokens."""
-    prefill_token_s = state.by_tokens_s[TABLE_TOKENS] / TABLE_TOKENS + state.mixed.prefill_token_s
-    step_s = instance.unfinished_requests * (prefill_token_s + state.decode_only.decode_sequence_s)
-    step_s += instance.prompt_tokens * state.decode_only.decode_context_s
-    without_a_slot = max(0, instance.unfinished_requests + 1 - state.max_batch_size)
-    step_s += state.by_tokens_s[1] * without_a_slot / state.max_batch_size
+    """The paper's router, plus an instance's decode load as far as it is out of balance, in prefill tokens."""
+    excess_s = decode_load_s(instance, state) - TOLERATED_IMBALANCE * state.least_decode_load_s
     tokens, requests = prefix_aware(request, instance, state)
-    return tokens + int(SHARED_STEPS * step_s / prefill_token_s), requests
+    return tokens + (int(SHARED_STEPS * excess_s / _prefill_token_s(state)) if excess_s > 0 else 0), requests
+
+
+@compiled
+def decode_load_s(instance: Instance, state: PolicyState) -> float:
+    """The time that its requests add to a step, and a step's share of the wait for a batch slot."""
+    step_s = instance.unfinished_requests * (_prefill_token_s(state) + state.decode_only.decode_sequence_s)
+    step_s += instance.prompt_tokens * state.decode_only.decode_context_s
+    without_a_slot = instance.unfinished_requests + 1 - state.max_batch_size
+    return step_s + (float(state.by_tokens_s[1]) * without_a_slot / state.max_batch_size if without_a_slot > 0 else 0.0)
+
+
+@compiled
+def _prefill_token_s(state: PolicyState) -> float:
+    return float(state.by_tokens_s[TABLE_TOKENS]) / TABLE_TOKENS + state.mixed.prefill_token_s
 
 
 @compiled

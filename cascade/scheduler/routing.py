@@ -14,7 +14,7 @@ from cascade.kv.state import HBM, KvManager
 from cascade.records import NOBODY, Instance, Request
 from cascade.scheduler.hooks import RankHook
 from cascade.scheduler.queues import Scheduler
-from cascade.scheduler.routers import ROUTERS, load_aware, prefix_aware
+from cascade.scheduler.routers import ROUTERS, decode_load_s, load_aware, prefix_aware
 from cascade.traces.prefix_tree import NO_RUN
 
 FEWEST_FOR_TOURNAMENT = 64  # instances; below that, scoring them all is quicker
@@ -34,6 +34,7 @@ class Router(NamedTuple):
     has_tournament: bool
     counts_hits: bool
     no_request: Request
+    routed: NDArray[np.int64]  # a count
     loads: Table[Load]
     is_stale: NDArray[np.bool_]  # by instance
     stale: NDArray[np.int64]  # how many, and then which
@@ -45,6 +46,7 @@ def new_router(hook: RankHook, instances: int) -> Router:
         has_tournament=hook in ROUTERS.values() and instances >= FEWEST_FOR_TOURNAMENT,
         counts_hits=hook in (load_aware, prefix_aware),
         no_request=new_table(Request, 1)[0],
+        routed=np.zeros(1, np.int64),
         loads=new_table(Load, 2 * leaves, group=np.inf, instance=np.arange(2 * leaves) - leaves),
         is_stale=np.ones(instances, np.bool_),
         stale=np.array([instances, *range(instances)]),
@@ -64,6 +66,9 @@ def note_load(router: Router, instance: Instance) -> None:
 def route(router: Router, scheduler: Scheduler, kv: KvManager, request: Request, now_s: float) -> int:
     """The instance for a request that has just arrived."""
     claim, instances = kv.claims[request.index], scheduler.instances
+    if router.routed[0] % len(instances) == 0:
+        _survey(router, scheduler)
+    router.routed[0] += 1
     if router.has_tournament:
         _update_tournament(router, scheduler)
         best, hit_tokens = _best_with_hits(router, kv, request)
@@ -80,6 +85,16 @@ def route(router: Router, scheduler: Scheduler, kv: KvManager, request: Request,
         if group < best_group or (group == best_group and key < best_key):
             best, best_group, best_key = index, group, key
     return best
+
+
+@inlined
+def _survey(router: Router, scheduler: Scheduler) -> None:
+    """Find the lightest decode load. Once for as many arrivals as there are instances, that costs each one little."""
+    least_s = math.inf
+    for index in range(len(scheduler.instances)):
+        least_s = min(least_s, decode_load_s(scheduler.instances[index], scheduler.state))
+        note_load(router, scheduler.instances[index])
+    scheduler.state.least_decode_load_s = least_s
 
 
 @inlined

@@ -42,6 +42,14 @@ def test_one_hot_prefix_does_not_leave_instances_idle(fields, saved):
     assert result.summary["prefix_hit_rate"] > 0.97
 
 
+def test_a_cluster_that_is_roughly_in_balance_keeps_its_hits(saved):
+    """Two long decodes against one: the prefix is worth less than the difference, which is within the tolerance."""
+    rows = ["0,30000,2000,a,512", "0.01,30000,2000,b,512", "3,30000,2000,a,512", "5,600,1,b,512", "6,600,1,a,512"]
+    trace = saved("\n".join(["arrival_s,input_tokens,output_tokens,prefix_id,prefix_tokens", *rows]))
+    requests = cascade.simulate(cascade.Scenario(trace=trace, instances=2, policy="fcfs")).requests
+    assert requests["instance"].to_list() == [0, 1, 0, 1, 0]
+
+
 def test_the_default_router_stands_in_only_for_a_policy_without_its_own():
     scenario = cascade.Scenario(duration_s=60, default_router="round-robin")
     for policy, has_its_own in {"sjf": False, "cascade-plus": True}.items():
