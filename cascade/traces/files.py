@@ -50,7 +50,9 @@ def files_of(source: Source) -> list[File]:
                 if len(found) > limits.MAX_FILES:
                     raise CascadeError(f"{name} has more than {limits.MAX_FILES:,} files, which is the limit.")
         if not paths or not found:
-            raise CascadeError(f"{name} {'matches' if is_pattern else 'holds'} no file. Check the path.")
+            raise CascadeError(
+                f"Cannot read {name}: it {'matches' if is_pattern else 'holds'} no file. Check the path."
+            )
     return list(found.values())
 
 

@@ -262,3 +262,9 @@ def test_the_reference_logs_give_their_answers(reference_data):
         summary = cascade.load_trace(folder / name).summary
         assert summary["duration_s"] >= answers.pop("duration_s_at_least", 0)
         assert {key: summary[key] for key in answers} == pytest.approx(answers, abs=1e-5), name
+
+
+def test_a_session_id_is_found_under_a_loggers_own_envelope(read):
+    usage = {"prompt_tokens": 100, "completion_tokens": 5}
+    rows = [{"created": 1772442000 + at, "meta": {"session_id": name}, "usage": usage} for at, name in enumerate("aba")]
+    assert read(rows).summary["sessions"] == 2

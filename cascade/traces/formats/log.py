@@ -11,7 +11,7 @@ from cascade.traces.formats.table import Column, Table, ranked
 # Under any other key, a `status` or a `created_at` may be that of something else, such as a user.
 _ENVELOPES = {
     *("request", "response", "result", "body", "message", "data", "payload", "metadata", "source"),
-    *("attributes", "spanattributes", "context", "status"),
+    *("attributes", "spanattributes", "context", "status", "req", "res", "meta", "extra", "labels", "properties"),
 }
 _LEVEL = re.compile(r"\.|_(?=usage_|gen_ai)|(?:(?<=usage)|(?<=response)|(?<=body)|(?<=result)|(?<=message))_")
 _OTHER_COUNTS = re.compile("cache|reasoning|detail|cost|price|limit|max|total|config|tool")
