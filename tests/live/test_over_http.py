@@ -188,12 +188,11 @@ def test_a_mixed_crowd_all_finishes_and_nothing_leaks(url, lmcache, folder):
     ]:
         assert after.total(name, **labels) > before.total(name, **labels), (name, labels)
     assert after.total("cascade:tier_requests") == after.total("vllm:num_requests_waiting") == 0
-    assert after.total("cascade:preemptions_total") == after.total("vllm:num_preemptions_total")
-    endings = (
-        load_decisions(folder / "decisions.jsonl")
-        .group_by("request_id")
-        .agg(pl.col("event").is_in(["first_token", "abort"]).any())
-    )
+    decisions, event = load_decisions(folder / "decisions.jsonl"), pl.col("event")
+    # vLLM counts a preemption with the request's next output, which one that is aborted may never have.
+    of_the_aborted = len(decisions.filter(event == "preempt", (event == "abort").any().over("request_id")))
+    assert 0 <= after.total("cascade:preemptions_total") - after.total("vllm:num_preemptions_total") <= of_the_aborted
+    endings = decisions.group_by("request_id").agg(event.is_in(["first_token", "abort"]).any())
     assert endings["event"].sum() == len(endings) >= len(answers) - answers.count(None)
 
 

@@ -34,7 +34,9 @@ class ByCause(Recipe):
             for labels, outcome in runs(setup)
             for cause, violations in outcome["summary"]["violations_by_cause"].items()
         ]
-        return Numbers(over_seeds(pl.DataFrame(rows), [*SERIES, "cause"], "violations", "violation_rate"))
+        is_beyond_the_paper = pl.col("cause").is_in(["timeout", "unsent"])
+        table = pl.DataFrame(rows).filter(~is_beyond_the_paper | (pl.sum("violations").over("cause") > 0))
+        return Numbers(over_seeds(table, [*SERIES, "cause"], "violations", "violation_rate"))
 
     def draw(self, numbers: Numbers, setup: Setup) -> Chart:
         table = numbers.table.filter((pl.col("cause") != "rejected") | (pl.sum("violations").over("cause") > 0))
