@@ -1,5 +1,6 @@
 """Engine time a request with ten times the requests, and with more instances at the same load each."""
 
+import warnings
 from collections.abc import Sequence
 from statistics import median
 
@@ -20,6 +21,7 @@ def microseconds_a_request(scenarios: Sequence[cascade.Scenario]) -> list[float]
 
 
 def main() -> None:
+    warnings.simplefilter("ignore", cascade.CascadeWarning)  # 1,000 instances get through the trace in a minute
     copies = [cascade.load_trace("mixed", seed=seed) for seed in range(TIMES)]
     longer = merge(copies, [index * copies[0].duration_s for index in range(TIMES)])
     denser = merge(copies, [0.0] * TIMES)
