@@ -16,6 +16,7 @@ from cascade.live.client import Answer, Server, prompt_of
 from cascade.live.config import CLASS_KEY, EXTRA_KEY, SESSION_KEY, TARGET_KEY, TURN_KEY
 from cascade.progress import Progress
 from cascade.traces.playing import number_turns
+from cascade.traces.turns import wait_counts
 
 _TICK_S = 0.02
 
@@ -78,7 +79,7 @@ class Traffic:
         self._start_s = plan.start_s if plan else experiment.arrival_s
         self._think_s = plan.think_s if plan else np.zeros(count)
         self._targets_s, self._labels = experiment.ttft_target_s, number_turns(experiment.trace)
-        self._waits, self._sizes = np.bincount(waits[:, 1], minlength=count), np.bincount(session)
+        self._waits, self._sizes = wait_counts(waits, count), np.bincount(session)
         opening = np.flatnonzero(self._waits == 0)
         self._openings = _grouped(session[opening], opening)
         self._followers = _grouped(waits[:, 0], waits[:, 1])

@@ -11,7 +11,7 @@ from cascade.errors import CascadeError
 from cascade.traces.prefix_tree import Integers, PrefixTree
 from cascade.traces.sessions import Floats, roots
 from cascade.traces.trace import BY_REQUEST, Trace
-from cascade.traces.turns import link_turns
+from cascade.traces.turns import link_turns, wait_counts
 
 # Only to guess how many sessions closed-loop clients will get through. A run that needs more is given more.
 _QUICK_TOKEN_S, _QUICK_PREFILL_S = 0.005, 0.05
@@ -39,7 +39,7 @@ def plan_sessions(trace: Trace, *, load: float | None, qps: float | None, max_ga
     turns = link_turns(trace)
     session = _joined_by_waits(number_turns(trace)[0], turns.waits)
     logged_start_s = turns.logged_s[np.unique(session, return_index=True)[1]]
-    is_opening = np.bincount(turns.waits[:, 1], minlength=len(trace)) == 0
+    is_opening = wait_counts(turns.waits, len(trace)) == 0
     think_s = np.where(is_opening, np.maximum(0, turns.logged_s - logged_start_s[session]), turns.think_s)
 
     count, span_s = len(logged_start_s), float(logged_start_s[-1])
@@ -104,7 +104,7 @@ def ramped(plan: SessionPlan, clients: int | None, ramp_s: float | None) -> Sess
     """Closed-loop clients begin their first sessions one by one, and not with a burst of cold prompts."""
     if not (clients and ramp_s):
         return plan
-    is_delayed = (plan.session < clients) & (np.bincount(plan.waits[:, 1], minlength=len(plan.trace)) == 0)
+    is_delayed = (plan.session < clients) & (wait_counts(plan.waits, len(plan.trace)) == 0)
     return replace(plan, think_s=plan.think_s + is_delayed * plan.session * (ramp_s / clients))
 
 

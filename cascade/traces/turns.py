@@ -66,6 +66,11 @@ def link_turns(trace: Logged) -> Turns:
     return Turns(waits, np.where(last_reply_s > -np.inf, think_s, 0.0), sent_s, assumed)
 
 
+def wait_counts(waits: Integers, requests: int) -> Integers:
+    """How many replies each request waits for."""
+    return np.bincount(waits[:, 1], minlength=requests)
+
+
 def _logged_times_s(trace: Logged) -> Floats:
     if trace.gaps_s is None or trace.conversation is None:
         return trace.arrival_s
@@ -100,7 +105,7 @@ def _waits_by_time(
     after[own_before[own_before != NO_TURN]] = NO_TURN
     waits = np.concatenate([np.column_stack([before, requests]), np.column_stack([requests, after])])
     waits = waits[(waits != NO_TURN).all(axis=1)]
-    is_plain = (own_before != NO_TURN) & (np.bincount(waits[:, 1], minlength=len(session)) == 1)
+    is_plain = (own_before != NO_TURN) & (wait_counts(waits, len(session)) == 1)
     return waits, has_think_time & is_plain
 
 

@@ -15,6 +15,7 @@ from cascade.scheduler.heap import Rank
 from cascade.scheduler.queues import Scheduler, new_scheduler
 from cascade.scheduler.routing import Router, new_router
 from cascade.traces.playing import SessionPlan, number_turns
+from cascade.traces.turns import wait_counts
 
 # The kinds of timer, in the order in which they fire at one moment. A request has one of each.
 TRANSFER_ENDS, TIMES_OUT, CLIENT_RETURNS, ARRIVES = range(4)
@@ -236,7 +237,7 @@ def _session_tables(plan: SessionPlan | None, is_closed_loop: bool) -> dict[str,
     if plan is None:
         return {"sessions": new_table(Session, 0), "turns": new_table(Turn, 0), "followers": np.zeros(0, np.int32)}
     count, sessions = len(plan.session), len(plan.start_s)
-    opening = np.flatnonzero(np.bincount(plan.waits[:, 1], minlength=count) == 0)
+    opening = np.flatnonzero(wait_counts(plan.waits, count) == 0)
     awaited, followers = np.concatenate([plan.waits, np.column_stack([count + plan.session[opening], opening])]).T
     rows = count + sessions + 1
     turns = new_table(
