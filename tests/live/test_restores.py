@@ -125,6 +125,14 @@ def test_a_prompt_of_whole_chunks_is_restored_but_for_its_last_token(core, tmp_p
     assert core.outputs["warm"] == cold
 
 
+def test_a_session_outlasts_its_request_until_the_last_store_is_reported(core, lmcache):
+    core.add("brief", new_prompt(300))
+    core.run(until=lambda: "brief" in core.endings)
+    assert not rig.eventually(lambda: "active_sessions" not in lmcache.leftovers(), 0.5)
+    core.run()
+    assert rig.eventually(lambda: not lmcache.leftovers())
+
+
 @pytest.mark.parametrize("moment", ["lookup", "line", "load", "loaded"])
 def test_an_abort_leaves_nothing_behind(core, lmcache, moment):
     cached_in_lmcache(core, prompt := new_prompt(2100))

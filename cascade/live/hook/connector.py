@@ -38,6 +38,7 @@ _SCHEDULER_SIDE = {
     ),
     "scheduler_adapter.check_lookup_result": "request_id",
     "scheduler_adapter.cleanup_lookup_result": "request_id",
+    "scheduler_adapter.end_session": "request_id",
     "scheduler_adapter.free_lookup_locks": "packed_token_ids start end request_id cache_salt request_configs",
     **dict.fromkeys(("scheduler_adapter.req_clients", "scheduler_adapter.lmcache_tokens_per_chunk", "_can_store")),
 }
@@ -59,6 +60,7 @@ class CascadeConnector(LMCacheMPConnector):  # type: ignore[misc]
         check_seams("lmcache", LMCacheMPConnector, _METHODS)
         check_seams("lmcache", LMCacheMPRequestTracker, _TRACKER)
         check_uses("lmcache", LMCacheMPConnector.request_finished_all_groups, ["request_finished"])
+        check_uses("lmcache", LMCacheMPConnector.request_finished, ["end_session", "_can_store"])
         _check_settings(vllm_config)
         vllm_config.kv_transfer_config.kv_connector_extra_config.setdefault("lmcache.mp.mq_timeout", _MQ_TIMEOUT_S)
         super().__init__(vllm_config, role, kv_cache_config)
@@ -74,6 +76,9 @@ class CascadeConnector(LMCacheMPConnector):  # type: ignore[misc]
         self._loading: set[str] = set()
         self._storing: set[str] = set()  # finished, with their blocks kept until the worker reports
         self._abandoned: list[Request] = []  # aborted during a lookup or a load
+        self._ending: set[str] = set()  # storing, with their sessions still to be ended
+        self._end_session = self.scheduler_adapter.end_session
+        self.scheduler_adapter.end_session = self._end_session_after_stores
 
     # For CascadeScheduler.
 
@@ -159,15 +164,14 @@ class CascadeConnector(LMCacheMPConnector):  # type: ignore[misc]
         """LMCache would leave an unused lookup's pins in place, so an abort waits here until they can be undone."""
         request_id, parameters = request.request_id, None
         self.residency.forget(request_id)
+        # vLLM itself keeps a loading request's blocks until the load has ended.
+        if self._can_store and request_id not in self._loading:
+            self._storing.add(request_id)
         if request_id in self._lookups or request_id in self._loading:
             self._abandoned.append(request)
-            # vLLM itself keeps a loading request's blocks until the load has ended.
-            keeps_blocks = self._can_store and request_id not in self._loading
         else:
-            keeps_blocks, parameters = super().request_finished(request, block_ids)
-        if keeps_blocks:
-            self._storing.add(request_id)
-        return keeps_blocks, parameters
+            _, parameters = super().request_finished(request, block_ids)
+        return request_id in self._storing, parameters
 
     def update_connector_output(self, connector_output: Any) -> None:
         super().update_connector_output(connector_output)
@@ -175,6 +179,9 @@ class CascadeConnector(LMCacheMPConnector):  # type: ignore[misc]
         # LMCache reports a request that was aborted during its load twice, and vLLM dies of the second report.
         connector_output.finished_sending = self._storing & (connector_output.finished_sending or set())
         self._storing -= connector_output.finished_sending
+        for request_id in self._ending & connector_output.finished_sending:
+            self._ending.remove(request_id)
+            self._end_session(request_id)
 
     def build_connector_meta(self, scheduler_output: Any) -> Any:
         self._abandoned = [request for request in self._abandoned if not self._wind_up(request)]
@@ -196,6 +203,13 @@ class CascadeConnector(LMCacheMPConnector):  # type: ignore[misc]
         if self.role == KVConnectorRole.SCHEDULER:
             self.residency.close()
         super().shutdown()
+
+    def _end_session_after_stores(self, request_id: str) -> None:
+        """The server stores on another thread, and a store that comes second would open the session again."""
+        if request_id in self._storing:
+            self._ending.add(request_id)
+        else:
+            self._end_session(request_id)
 
     def _wind_up(self, request: Request) -> bool:
         """One move a step, so that the server has the release before the end of the session. Returns whether done."""
