@@ -70,7 +70,7 @@ def _ctrl_c_deferred() -> Iterator[None]:
 class _CompileNotice(event.Listener):  # type: ignore[misc]
     def on_start(self, started: Any) -> None:
         if started.data["dispatcher"] is advance:
-            print("Compiling the engine. This happens once, and takes about half a minute.", file=sys.stderr)
+            print("Compiling the engine. This happens once, and takes about a minute.", file=sys.stderr)
 
     def on_end(self, ended: Any) -> None:
         """Numba requires both."""
