@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from cascade import catalog
 from cascade.backends.experiment import prepare
-from cascade.cache import RunCache
+from cascade.cache import RunCache, checksum_at
 from cascade.errors import CascadeError
 from cascade.estimator import attention_pairs, step_s
 from cascade.figures.setup import Setup
@@ -64,7 +64,8 @@ def loads(setup: Setup) -> dict[tuple[str, str], Load]:
 
 def offered_work(scenario: Scenario) -> float:
     """The instances that the trace would keep busy at its own rate, with full steps and every prefix reused."""
-    return float(RunCache().remember(Keys().of(scenario, "offered work"), lambda: _offered_work(scenario)))
+    key = Keys().of(scenario, f"offered work {checksum_at(__file__)}")  # a key covers no code of the figures
+    return float(RunCache().remember(key, lambda: _offered_work(scenario)))
 
 
 def paper_violation_rate() -> float:

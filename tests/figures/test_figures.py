@@ -11,6 +11,7 @@ import cascade
 from cascade import catalog
 from cascade.backends.experiment import prepare
 from cascade.charts.rendering import as_svg, specification
+from cascade.figures import operating_point
 from cascade.figures.claims import verdict
 from cascade.figures.operating_point import clusters, offered_work
 from cascade.figures.plan import FIGURES, STUDIES, notebooks_in
@@ -135,6 +136,16 @@ def test_offered_work_tells_where_a_cluster_saturates():
     )
     assert below < 0.05
     assert above > 0.8
+
+
+def test_offered_work_is_cached_until_its_formula_is_edited(tmp_path, monkeypatch):
+    scenario, edited = cascade.Scenario(trace="tool-agent", duration_s=30), tmp_path / "operating_point.py"
+    before = offered_work(scenario)
+    monkeypatch.setattr(operating_point, "_offered_work", lambda scenario: 2 * before)
+    assert offered_work(scenario) == before
+    edited.write_text("another formula")
+    monkeypatch.setattr(operating_point, "__file__", str(edited))
+    assert offered_work(scenario) == 2 * before
 
 
 def test_a_trace_that_no_load_saturates(table_trace):
