@@ -2,12 +2,13 @@
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import chdir
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -35,8 +36,7 @@ class Version(NamedTuple):
     def run(self, *arguments: object) -> Finished:
         # An installed package has its bytecode, so both versions may write theirs.
         variables = {"CASCADE_CACHE_DIR": str(self.scratch / "cache"), "PYTHONDONTWRITEBYTECODE": ""}
-        with chdir(self.source):  # where `python -m` looks first
-            return measure([*CASCADE_RUN, *arguments], variables)
+        return measure([*CASCADE_RUN, *arguments], variables, self.source)  # where `python -m` looks first
 
     def first_run(self) -> Finished:
         shutil.rmtree(self.scratch / "cache", ignore_errors=True)
@@ -65,8 +65,16 @@ def report_process(what: str, turns: Sequence[Sequence[Finished]], at_most: floa
     report_ratio(f"{what}, CPU", [[run.cpu_s for run in turn] for turn in turns], at_most)
 
 
-def engine_s(run: Finished) -> float:
-    return float(sum(summary["engine_cpu_s"] for summary in json.loads(run.stdout)))
+def engine_times_s(versions: Sequence[Version], *arguments: object) -> list[float]:
+    """All at once on one core, so that a slow spell of the machine falls on them alike."""
+    core = min(os.sched_getaffinity(0))
+
+    def engine_s(version: Version) -> float:
+        os.sched_setaffinity(0, {core})  # of this thread, and so of the process that it starts
+        return float(sum(summary["engine_cpu_s"] for summary in json.loads(version.run(*arguments, "--json").stdout)))
+
+    with ThreadPoolExecutor(len(versions)) as pool:
+        return list(pool.map(engine_s, versions))
 
 
 def count_differences(versions: Sequence[Version], what: str, *arguments: object) -> int:
@@ -98,7 +106,7 @@ def main() -> None:
         versions = [Version(earlier, Path(folder, "theirs")), Version(CHECKOUT, Path(folder, "ours"))]
         report_process("first compile", [[each.first_run() for each in versions] for _ in turns], 1)
         report_process("a tiny run", [[each.run(*TINY) for each in versions] for _ in range(3 * len(turns))], 0.75)
-        engine_turns_s = [[engine_s(each.run(*window, "--json")) for each in versions] for _ in turns]
+        engine_turns_s = [engine_times_s(versions, *window) for _ in range(3 * len(turns))]
         report_ratio("engine on Mixed, four policies", engine_turns_s, 1.05)
         differences = count_differences(versions, "Mixed", *window)
         if options.trace:

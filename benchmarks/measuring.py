@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 CASCADE_RUN = (sys.executable, "-m", "cascade", "run")
@@ -20,11 +21,13 @@ class Finished(NamedTuple):
     peak_gb: float
 
 
-def measure(command: Sequence[object], environment: Mapping[str, str] | None = None) -> Finished:
+def measure(
+    command: Sequence[object], environment: Mapping[str, str] | None = None, folder: Path | None = None
+) -> Finished:
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
         began_s = time.perf_counter()
         env = {**os.environ, **(environment or {})}
-        process = subprocess.Popen(list(map(str, command)), stdout=stdout, stderr=stderr, env=env)
+        process = subprocess.Popen(list(map(str, command)), stdout=stdout, stderr=stderr, env=env, cwd=folder)
         _, status, usage = os.wait4(process.pid, 0)
         wall_s = time.perf_counter() - began_s
         process.returncode = os.waitstatus_to_exitcode(status)
