@@ -2,11 +2,13 @@
 
 import itertools
 import logging
+import signal
 
 import polars as pl
 import pytest
 from cpu_worker import rig
 from cpu_worker.in_process import Core
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.v1.request import RequestStatus
 
 from cascade.live import load_decisions
@@ -131,6 +133,26 @@ def test_a_session_outlasts_its_request_until_the_last_store_is_reported(core, l
     assert not rig.eventually(lambda: "active_sessions" not in lmcache.leftovers(), 0.5)
     core.run()
     assert rig.eventually(lambda: not lmcache.leftovers())
+
+
+def test_a_request_keeps_its_blocks_until_the_last_of_several_stores_ends(tmp_path, lmcache):
+    transfer = lmcache.transfer_config(**{"lmcache.mp.mp_transfer_mode": "lmcache_driven"})
+    with Core(rig.write_config(tmp_path), transfer=transfer, async_scheduling=False) as core:
+        worker = get_kv_transfer_group().worker_adapter
+        request = core.add("long", new_prompt(512))
+        core.run(until=lambda: request.num_computed_tokens)
+        assert rig.eventually(lambda: not worker.get_finished(set())[0] and "long" in worker.finished_stores)
+        lmcache.process.send_signal(signal.SIGSTOP)
+        try:
+            core.run(until=lambda: "long" in core.endings)
+            core.step()
+            core.step()
+            assert not core.is_empty
+        finally:
+            lmcache.process.send_signal(signal.SIGCONT)
+        core.run()
+        assert core.is_empty
+        assert rig.eventually(lambda: not lmcache.leftovers())
 
 
 @pytest.mark.parametrize("moment", ["lookup", "line", "load", "loaded"])

@@ -42,6 +42,7 @@ _SCHEDULER_SIDE = {
     "scheduler_adapter.free_lookup_locks": "packed_token_ids start end request_id cache_salt request_configs",
     **dict.fromkeys(("scheduler_adapter.req_clients", "scheduler_adapter.lmcache_tokens_per_chunk", "_can_store")),
 }
+_WORKER_SIDE = dict.fromkeys(("worker_adapter.finished_stores", "worker_adapter.store_futures"))
 _CLIENT = dict.fromkeys(("p2p_lookup_and_lock", "p2p_query_lookup_results", "p2p_unlock_objects"))
 _TRACKER = dict.fromkeys(("packed_token_ids", "apc_covered_tokens", "lookup_started_at", "state", "request_configs"))
 
@@ -65,6 +66,7 @@ class CascadeConnector(LMCacheMPConnector):  # type: ignore[misc]
         vllm_config.kv_transfer_config.kv_connector_extra_config.setdefault("lmcache.mp.mq_timeout", _MQ_TIMEOUT_S)
         super().__init__(vllm_config, role, kv_cache_config)
         if role != KVConnectorRole.SCHEDULER:
+            check_seams("lmcache", self, _WORKER_SIDE)
             return
         check_seams("lmcache", self, _SCHEDULER_SIDE)
         warn_if_untested("lmcache")
@@ -198,6 +200,8 @@ class CascadeConnector(LMCacheMPConnector):  # type: ignore[misc]
             super().wait_for_save()
         except TimeoutError as error:
             logger.warning("LMCache did not answer, so this step's KV is not stored: %s", error)
+        # LMCache would take an earlier store's end for the last one's, and free blocks that it has yet to copy.
+        self.worker_adapter.finished_stores.difference_update(self.worker_adapter.store_futures)
 
     def shutdown(self) -> None:
         if self.role == KVConnectorRole.SCHEDULER:
