@@ -6,7 +6,7 @@ WORKERS ?= 2
 # A file stays with one worker, so that its fixtures are made once and a notebook's cells run in order.
 PYTEST := $(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile --durations=10
 
-.PHONY: run lab engine test test-all test-live lint test-packaging figures benchmarks benchmarks-live profiles notebooks docs
+.PHONY: run lab engine test test-all test-live lint test-packaging figures benchmarks benchmarks-live profiles fit notebooks docs
 
 run: .venv/base
 	$(BIN)/cascade run
@@ -21,7 +21,7 @@ engine: .venv/base
 test: .venv/development engine
 	$(PYTEST) -m 'not slow and not packaging' tests
 
-test-all: .venv/development engine
+test-all: .venv/tables engine
 	$(PYTEST)
 
 test-live: .venv-live/ready
@@ -59,8 +59,12 @@ benchmarks-live: .venv-live/ready
 docs: .venv/development
 	$(BIN)/python docs/api_reference.py
 
-profiles: .venv/development
+profiles: .venv/tables
 	$(BIN)/python -m cascade.profiles.importers.aiconfigurator
+
+# Fit the serving overheads again, after any change to the step times. It takes about five minutes.
+fit: .venv/base
+	$(BIN)/python -m cascade.runs.fitting
 
 # Run the notebooks again, and save the outputs that `make test-all` compares with.
 notebooks: .venv/development
@@ -82,6 +86,11 @@ notebooks: .venv/development
 
 .venv/development: .venv/lab requirements-dev.txt
 	$(INSTALL) --requirement requirements-dev.txt
+	@touch $@
+
+# Only for its kernel tables, so without the libraries that it needs to run.
+.venv/tables: .venv/development requirements-tables.txt
+	$(INSTALL) --no-deps --requirement requirements-tables.txt
 	@touch $@
 
 # vLLM and LMCache without their GPU libraries, and with a CPU worker in place of the GPU's.

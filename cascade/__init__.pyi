@@ -17,5 +17,6 @@ from .scheduler.policies import get_policy as get_policy
 from .scheduler.policies import register_policy as register_policy
 from .traces.loading import load_trace as load_trace
 from .traces.trace import Trace as Trace
+from .vllm_command import from_vllm as from_vllm
 
 __version__: str

@@ -1,6 +1,7 @@
 """The names that a scenario may use, and the shipped data behind them."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping
 from functools import cache
@@ -27,6 +28,8 @@ PAPER_POLICIES = ("fcfs", "edf", "sjf", "cascade")
 # Kept apart from the policies themselves, so that checking a scenario does not load the compiler.
 BUILT_IN_POLICIES = (*PAPER_POLICIES, "cascade-literal", "edf-demote", "shed", "qoserve", "vtc", "cascade-plus")
 policy_names = list(BUILT_IN_POLICIES)
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 @cache
@@ -73,6 +76,16 @@ def check_paper_traces(paper_traces: object) -> None:
 
 def model_names() -> list[str]:
     return list(shipped("models"))
+
+
+def model_ids() -> list[str]:
+    """The Hugging Face ids whose shapes ship."""
+    return list(shipped("checkpoints"))
+
+
+def is_hub_id(name: str) -> bool:
+    """A file or folder of the same name comes first."""
+    return bool(_HUB_ID.fullmatch(name)) and not name.endswith(".json") and not os.path.exists(name)  # noqa: PTH110
 
 
 def hardware_names() -> list[str]:

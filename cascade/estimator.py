@@ -5,7 +5,7 @@ from typing import cast
 
 import numpy as np
 
-from cascade.compiler import Table, compiled, new_table
+from cascade.compiler import Table, compiled, inlined, new_table
 from cascade.profiles.step_times import TABLE_TOKENS, AttentionTerms, StepTimes
 from cascade.records import Floats, Instance, PolicyState, Request
 from cascade.traces.prefix_tree import Integers
@@ -27,6 +27,12 @@ def new_policy_state(
         hbm_tokens=hbm_tokens,
         decode_only=tuple(step_times.decode_only),
         mixed=tuple(step_times.mixed),
+        window=tuple(step_times.window),
+        reread_pairs=step_times.reread_pairs,
+        launch_floor_s=step_times.launch_floor_s,
+        graph_tokens=step_times.graph_tokens,
+        ranks=step_times.ranks,
+        experts_s=step_times.experts_s,
         by_tokens_s=step_times.by_tokens_s,
     )
     state = cast(PolicyState, table[0])
@@ -39,17 +45,20 @@ def believing(state: PolicyState, factor: float) -> PolicyState:
     if factor == 1:
         return state
     table = np.array([state])
-    table["by_tokens_s"] *= factor
+    for name in ("by_tokens_s", "experts_s", "launch_floor_s"):
+        table[name] *= factor
+    for term in ("prefill_pair_s", "decode_context_s"):
+        table["window"][term] *= factor
     for kind, term in itertools.product(("decode_only", "mixed"), AttentionTerms._fields):
         table[kind][term] *= factor
     return cast(PolicyState, table[0])
 
 
 @compiled
-def _by_tokens_s(state: PolicyState, tokens: int) -> float:
+def _by_tokens_s(table_s: Floats, tokens: int) -> float:
     if tokens <= TABLE_TOKENS:
-        return float(state.by_tokens_s[tokens])
-    return float(state.by_tokens_s[TABLE_TOKENS]) * tokens / TABLE_TOKENS
+        return float(table_s[tokens])
+    return float(table_s[TABLE_TOKENS]) * tokens / TABLE_TOKENS
 
 
 @compiled
@@ -59,17 +68,41 @@ def attention_pairs(context_tokens: int, new_tokens: int) -> float:
 
 
 @compiled
+def chunk_pairs(state: PolicyState, context_tokens: int, new_tokens: int) -> float:
+    """The `pairs` of one request's chunk: those that attention visits, and with MLA the cost of its context."""
+    return attention_pairs(context_tokens, new_tokens) + state.reread_pairs * context_tokens
+
+
+@compiled
 def step_s(state: PolicyState, decodes: int, decode_context: int, prefill_tokens: int, pairs: float) -> float:
-    """The time of one pass over a batch."""
-    attention = state.mixed if prefill_tokens else state.decode_only
-    return (
-        _by_tokens_s(state, decodes + prefill_tokens)
+    """The time of one pass over a batch. Any other attention ranks are taken to have these decodes, and no prefill."""
+    tokens, own_s = decodes + prefill_tokens, rank_s(state, decodes, decode_context, prefill_tokens, pairs)
+    return together_s(state, own_s, tokens, prefill_tokens + decodes * state.ranks)
+
+
+@compiled
+def rank_s(state: PolicyState, decodes: int, decode_context: int, prefill_tokens: int, pairs: float) -> float:
+    """What an attention rank does by itself. Windows count as if all contexts were equal, which errs long."""
+    attention, window = state.mixed if prefill_tokens else state.decode_only, state.window
+    seconds = (
+        _by_tokens_s(state.by_tokens_s, decodes + prefill_tokens)
         + attention.base_s
         + attention.decode_sequence_s * decodes
         + attention.decode_context_s * decode_context
         + attention.prefill_token_s * prefill_tokens
         + attention.prefill_pair_s * pairs
     )
+    if window.tokens:
+        seconds += window.decode_context_s * min(decode_context, decodes * window.tokens)
+        seconds += window.prefill_pair_s * min(pairs, prefill_tokens * window.tokens)
+    return seconds
+
+
+@compiled
+def together_s(state: PolicyState, slowest_rank_s: float, most_tokens: int, all_tokens: int) -> float:
+    """Ranks meet at every layer of experts. Without a CUDA graph, the GPUs also wait for the host's launches."""
+    seconds = slowest_rank_s + _by_tokens_s(state.experts_s, all_tokens) if state.ranks > 1 else slowest_rank_s
+    return max(seconds, state.launch_floor_s) if most_tokens > state.graph_tokens else seconds
 
 
 @compiled
@@ -85,12 +118,28 @@ def chunked_s(
     """The same, in steps of any size."""
     new_tokens = tokens - reused_tokens
     chunk = max(1, chunk_size - decodes)
+    if state.window.tokens or state.reread_pairs or state.launch_floor_s:
+        return _by_mean_chunk_s(state, chunk, tokens, reused_tokens, decodes, decode_context)
     whole_chunks, last_chunk = divmod(new_tokens, chunk)
     seconds = whole_chunks * step_s(state, decodes, decode_context, chunk, 0.0)
     if last_chunk:
         seconds += step_s(state, decodes, decode_context, last_chunk, 0.0)
     # The chunks' pairs add up to those of one pass, however the prompt is cut.
     return seconds + state.mixed.prefill_pair_s * attention_pairs(reused_tokens, new_tokens)
+
+
+@inlined
+def _by_mean_chunk_s(
+    state: PolicyState, chunk: int, tokens: int, reused_tokens: int, decodes: int, decode_context: int
+) -> float:
+    """Where a step's time is not linear in its pairs: the whole chunks count as so many of their middle one."""
+    whole_chunks, last_chunk = divmod(tokens - reused_tokens, chunk)
+    pairs = chunk_pairs(state, reused_tokens + (whole_chunks - 1) * chunk // 2, chunk)
+    seconds = whole_chunks * step_s(state, decodes, decode_context, chunk, pairs)
+    if last_chunk:
+        pairs = chunk_pairs(state, tokens - last_chunk, last_chunk)
+        seconds += step_s(state, decodes, decode_context, last_chunk, pairs)
+    return seconds
 
 
 @compiled

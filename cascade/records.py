@@ -83,6 +83,14 @@ class Attention(Record):
     decode_context_s: float  # for each token of the decodes' contexts
 
 
+class Window(Record):
+    """The time of the layers in which a token attends to a limited number of others: sliding-window or sparse ones."""
+
+    tokens: int  # that limit
+    prefill_pair_s: float  # for each pair within it
+    decode_context_s: float  # for each token of the decodes' contexts within it
+
+
 class PolicyState(Record):
     """The settings, the step times and the policy's memory. There is one for the whole cluster."""
 
@@ -96,6 +104,12 @@ class PolicyState(Record):
     running_hook: int  # the engine's own: which of a user's hooks to blame for an exception
     decode_only: Attention  # in a step without prefills
     mixed: Attention  # in a step with prefills
+    window: Window  # in a step of either kind
+    reread_pairs: float  # what a chunk pays for each token of its context, in pairs; above zero with MLA
+    launch_floor_s: float  # the least that a step takes without a CUDA graph
+    graph_tokens: int  # the largest step that has one
+    ranks: int  # attention ranks that step together; a hook sees each of them as an instance
+    experts_s: Annotated[Floats, (np.float64, (TABLE_TOKENS + 1,))]  # what several ranks share, by all their tokens
     by_tokens_s: Annotated[Floats, (np.float64, (TABLE_TOKENS + 1,))]  # a step's time but for attention, by its tokens
     memory: Annotated[Floats, (np.float64, (POLICY_MEMORY,))]  # the policy's own; zeros at the start
 

@@ -107,10 +107,20 @@ class Check(NamedTuple):
 
     @property
     def summary(self) -> dict[str, Any]:
-        figures = {
-            name: value for metric in CHECKED_METRICS for name, value in relative_errors(self.rows, metric).items()
+        groups = {"by_model": ["model"], "by_hardware": ["hardware"], "by_model_and_hardware": ["model", "hardware"]}
+        parts = {
+            name: [
+                {**dict(zip(keys, values, strict=True)), **_errors_of(rows)}
+                for values, rows in self.rows.partition_by(keys, as_dict=True).items()
+            ]
+            for name, keys in (groups if self.kind == "points" else {}).items()
         }
-        return {"name": self.name, "kind": self.kind, "rows": len(self.rows), **figures, "notes": self.notes}
+        return {"name": self.name, "kind": self.kind, **_errors_of(self.rows), **parts, "notes": self.notes}
+
+
+def _errors_of(rows: pl.DataFrame) -> dict[str, Any]:
+    figures = {name: value for metric in CHECKED_METRICS for name, value in relative_errors(rows, metric).items()}
+    return {"rows": len(rows), **figures}
 
 
 def relative_errors(rows: pl.DataFrame, metric: str) -> dict[str, float | None]:

@@ -20,7 +20,9 @@ from pydantic import (
 )
 
 from cascade import catalog, storage
+from cascade.defaults import BRINGERS, BROUGHT_FIELDS, PAPER_HARDWARE, PAPER_MAX_MODEL_LEN, brought_defaults
 from cascade.errors import CascadeError, unknown_name
+from cascade.models.sources import unknown_model
 from cascade.traces import trace as traces
 from cascade.traces.sessions import Floats
 from cascade.traces.trace import Trace
@@ -38,14 +40,11 @@ LOADING_FIELDS = {
     "paper_traces": "paper_traces",
     "seed": "seed",
 }
-_ENGINE_FIELDS = ("chunk_size", "max_batch_size", "block_size", "max_model_len")
-_MEASURED_FIELDS = ("model", "tensor_parallel", "weights", "kv_dtype")
-# A profile of one deployment brings defaults for some of these. They never count among `model_fields_set`.
-_PROFILE_FIELDS = ("instances", *_ENGINE_FIELDS, *_MEASURED_FIELDS)
-_PROFILE_DEFAULTS = "profile_defaults"  # the key under which a stored scenario records them
+_PROFILE_DEFAULTS = "profile_defaults"  # the key under which a stored scenario records the defaults that were brought
 
 TimeUnit = Literal["s", "ms", "us", "ns"]
-Weights = Literal["nvfp4", "fp8", "bf16"]
+Weights = Literal["nvfp4", "fp8", "bf16", "mxfp4", "int4"]
+Preset = Literal["paper", "vllm"]
 KvDtype = Literal["fp8", "bf16"]
 Arrivals = Literal["open", "sessions"]
 Backend = Literal["native", "vidur"]
@@ -142,24 +141,49 @@ class Scenario(Settings):
     warmup_s: Real = Field(0.0, ge=0, description="Requests sent before this time are left out of the metrics.")
     seed: Whole = Field(0, ge=0, description="The random seed for synthetic traces, samples and drawn arrivals.")
 
-    model: str = Field("qwen2.5-72b-mha", description="A model's name, or a Hugging Face config.json.")
-    hardware: str = Field("gb200", description="A GPU's name, or a hardware profile file.")
+    model: str = Field("qwen2.5-72b-mha", description="A model's name, its Hugging Face id, or its config.json.")
+    hardware: str = Field(PAPER_HARDWARE, description="A GPU's name, or a hardware profile file.")
+    preset: Preset = Field(
+        "paper", description="Whose defaults fill the fields that are left unset: paper, or vllm for a stock vLLM's."
+    )
     instances: Whole = Field(9, ge=1, le=10_000, description="The number of model replicas.")
-    tensor_parallel: Whole = Field(4, ge=1, description="The number of GPUs in each instance.")
+    tensor_parallel: Whole = Field(4, ge=1, description="The number of GPUs that share each attention rank's layers.")
+    attention_dp: Whole = Field(
+        1, ge=1, le=256, description="An instance's attention ranks. Each has its own requests; all share the experts."
+    )
+    expert_parallel: Whole = Field(
+        1, ge=1, description="Among how many of an instance's GPUs the experts are divided. The rest slice each expert."
+    )
     weights: Weights | None = Field(
-        None, description="The weights' precision: nvfp4, fp8 or bf16. By default, the smallest that the GPU supports."
+        None,
+        description="The weights' precision: bf16, fp8, nvfp4, mxfp4 or int4. By default, a quantized checkpoint's "
+        "own; or else bf16 under the vllm preset, and the smallest that the GPU computes in under the paper's.",
     )
     kv_dtype: KvDtype = Field("fp8", description="The KV cache's precision: fp8 or bf16.")
     chunk_size: Whole = Field(512, ge=1, le=10**8, description="The most tokens in one step, decodes included.")
-    max_batch_size: Whole = Field(128, ge=1, le=16_384, description="The most requests an instance runs at once.")
+    max_batch_size: Whole = Field(128, ge=1, le=16_384, description="The most requests that a rank runs at once.")
     block_size: Whole = Field(16, ge=1, le=4096, description="The number of tokens in a KV cache block.")
     max_model_len: Whole = Field(
-        131_072, ge=2, le=10**8, description="The most tokens in a request, input and output together."
+        PAPER_MAX_MODEL_LEN, ge=2, le=10**8, description="The most tokens in a request, input and output together."
+    )
+    extended_context: bool = Field(False, description="Allows a max_model_len beyond the model's own, as with YaRN.")
+    async_scheduling: bool = Field(
+        False, description="Plans each step while the one before it runs, so that a new request joins a step later."
+    )
+    serving_overheads: bool = Field(
+        False, description="Adds what vLLM spends beyond its kernels' times, as fitted to measured runs."
+    )
+    cudagraph_tokens: Whole = Field(
+        512, ge=0, le=10**8, description="The largest step that has a CUDA graph. It matters with serving_overheads."
     )
 
     hbm_kv_tokens: Whole | None = Field(
         None, ge=1, le=10**15, description="Tokens of KV cache that fit in an instance's GPU memory."
     )
+    gpu_memory_utilization: Real | None = Field(
+        None, gt=0, le=1, description="The share of a GPU's memory that vLLM may take. By default, the profile's."
+    )
+    prefix_caching: bool = Field(True, description="Reuses the KV of prefixes that were computed before.")
     dram_gb: Real | None = Field(None, ge=0, le=1e12, description="A node's DRAM for KV cache. 0 turns it off.")
     nvme_gb: Real | None = Field(None, ge=0, le=1e12, description="A node's NVMe for KV cache. 0 turns it off.")
     dram_gb_per_s: Real | None = Field(None, ge=1e-6, description="The bandwidth from DRAM to an instance's GPUs.")
@@ -197,7 +221,7 @@ class Scenario(Settings):
             fields["trace"] = load_trace(
                 **{LOADING_FIELDS[name]: fields[name] for name in fields.keys() & LOADING_FIELDS}
             )
-        self._validate({**_profile_settings(fields.get("hardware")), **fields}, stored=False)
+        self._validate({**brought_defaults(fields), **fields}, stored=False)
         self.model_fields_set.intersection_update(fields)
 
     def __hash__(self) -> int:
@@ -206,17 +230,24 @@ class Scenario(Settings):
     def __repr_args__(self) -> list[tuple[str, Any]]:
         return [(name, value) for name, value in self if name in self.model_fields_set]
 
+    @property
+    def gpus(self) -> int:
+        """The number of GPUs in the whole cluster."""
+        return self.instances * self.tensor_parallel * self.attention_dp
+
     def replace(self, **changes: Any) -> Self:
         """Return a validated copy with these fields changed.
 
-        A new `load`, `qps` or `concurrency` replaces whichever of the three was set. A new `hardware` replaces the
-        defaults that the old profile brought, and keeps every field that you set yourself.
+        A new `load`, `qps` or `concurrency` replaces whichever of the three was set. A new `hardware`, `model` or
+        `preset` replaces the defaults that the old one brought, and keeps every field that you set yourself.
         """
         chosen = {name: value for name, value in self if name in self.model_fields_set}
         if any(changes.get(name) is not None for name in LOAD_FIELDS):
             chosen = {name: value for name, value in chosen.items() if name not in LOAD_FIELDS}
         # Carried over, since the profile's file may no longer be at hand.
-        defaults = {} if "hardware" in changes else {name: getattr(self, name) for name in _PROFILE_FIELDS}
+        defaults = {} if changes.keys() & BRINGERS else {name: getattr(self, name) for name in BROUGHT_FIELDS}
+        if self.preset == "vllm" and changes.keys() & {"chunk_size", "max_batch_size"}:
+            defaults = {}  # vLLM derives others from these
         copy = type(self)(**{**defaults, **chosen, **changes})
         copy.model_fields_set.intersection_update({*chosen, *changes})
         return copy
@@ -278,7 +309,9 @@ class Scenario(Settings):
             return {name: _name_or_path(part, "trace", info) for name, part in value.items()}
         return value
 
-    @field_validator("policy", "router", "default_router", "weights", "kv_dtype", "backend", "arrivals", mode="before")
+    @field_validator(
+        "policy", "router", "default_router", "weights", "kv_dtype", "backend", "arrivals", "preset", mode="before"
+    )
     @classmethod
     def _known_choice(cls, value: object, info: ValidationInfo) -> object:
         known = {
@@ -289,6 +322,7 @@ class Scenario(Settings):
             "kv_dtype": get_args(KvDtype),
             "backend": get_args(Backend),
             "arrivals": get_args(Arrivals),
+            "preset": get_args(Preset),
         }[str(info.field_name)]
         if value is not None and value not in known and not _is_stored(info):
             raise unknown_name(str(info.field_name), value, known)
@@ -312,6 +346,11 @@ class Scenario(Settings):
                 f"chunk_size ({self.chunk_size}) must be at least max_batch_size ({self.max_batch_size}), "
                 "because every running request takes a token of each step."
             )
+        if (gpus := self.tensor_parallel * self.attention_dp) % self.expert_parallel:
+            raise ValueError(
+                f"expert_parallel ({self.expert_parallel}) must divide an instance's {gpus} GPUs, which are "
+                "tensor_parallel × attention_dp. Raise one of those, or lower expert_parallel."
+            )
         if self.hbm_kv_tokens is not None and self.hbm_kv_tokens < self.block_size:
             raise ValueError(f"hbm_kv_tokens must hold at least one block of {self.block_size} tokens.")
         return self
@@ -328,9 +367,9 @@ def scenario_fields(scenario: Scenario) -> dict[str, Any]:
 
 
 def stored_fields(scenario: Scenario) -> dict[str, Any]:
-    """`scenario_fields`, with a record of the values that the hardware profile brought, if it brought any."""
+    """`scenario_fields`, with a record of the values that the profile, the model or the preset brought."""
     fields = scenario_fields(scenario)
-    brought = [name for name in _profile_settings(scenario.hardware) if name not in scenario.model_fields_set]
+    brought = [name for name in brought_defaults(fields) if name not in scenario.model_fields_set]
     return {**fields, _PROFILE_DEFAULTS: {name: fields[name] for name in brought}} if brought else fields
 
 
@@ -370,8 +409,11 @@ def stored_scenario(fields: Mapping[str, Any]) -> Scenario:
 
 
 def _as_it_was_saved(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """A scenario that was saved without `default_router` ran under the paper's router, and still does."""
-    return {"default_router": catalog.PAPER_ROUTER, **fields}
+    """A scenario that was saved without these fields ran under the paper's router, and to any length. It still does."""
+    is_unchecked = (
+        "preset" not in fields and "max_model_len" in fields and fields.get("model") not in catalog.model_names()
+    )
+    return {"default_router": catalog.PAPER_ROUTER, **({"extended_context": True} if is_unchecked else {}), **fields}
 
 
 def _pop_profile_defaults(fields: dict[str, Any]) -> list[str]:
@@ -379,7 +421,7 @@ def _pop_profile_defaults(fields: dict[str, Any]) -> list[str]:
     brought = fields.pop(_PROFILE_DEFAULTS, {})
     if not isinstance(brought, dict):
         raise CascadeError(f"{_PROFILE_DEFAULTS} must be a mapping of fields to values. It is safe to delete it.")
-    return [name for name in _PROFILE_FIELDS if name in brought and brought[name] == fields.get(name)]
+    return [name for name in BROUGHT_FIELDS if name in brought and brought[name] == fields.get(name)]
 
 
 def _is_in_memory(trace: object) -> bool:
@@ -400,28 +442,8 @@ def _name_or_path(value: object, kind: str, info: ValidationInfo) -> str:
         "hardware": catalog.hardware_names(),
     }[kind]
     if value not in known and not catalog.is_path(value) and not _is_stored(info):
-        raise unknown_name(kind, value, known)
+        raise unknown_model(value) if kind == "model" else unknown_name(kind, value, known)
     return value
-
-
-def _profile_settings(hardware: object) -> dict[str, Any]:
-    """A profile of one deployment brings that as the default. A faulty profile is reported when it is used."""
-    if not isinstance(hardware, str | os.PathLike) or hardware in catalog.hardware_names():
-        return {}
-    try:
-        profile = storage.read_json_object(hardware)
-    except CascadeError:
-        return {}
-    if profile.get("kind") == catalog.LAYER_PROFILE and isinstance(measured := profile.get("deployment"), dict):
-        return {name: measured[name] for name in _MEASURED_FIELDS if name in measured}
-    engine = profile.get("engine") if profile.get("kind") == catalog.SERVER_PROFILE else None
-    if not isinstance(engine, dict):
-        return {}
-    return {
-        "instances": 1,
-        "tensor_parallel": 1,
-        **{name: engine[name] for name in _ENGINE_FIELDS if type(engine.get(name)) is int},
-    }
 
 
 def _is_stored(info: ValidationInfo) -> bool:

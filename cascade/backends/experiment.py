@@ -79,7 +79,7 @@ class Experiment:
     @property
     def longest_tokens(self) -> int:
         """The last token's KV is never computed, so HBM has room for one token more than it holds."""
-        return min(self.scenario.max_model_len, self.deployment.hbm_blocks * self.scenario.block_size + 1)
+        return min(self.scenario.max_model_len, self.deployment.longest_context_tokens + 1)
 
     def new_policy_state(self) -> PolicyState:
         return policy_state(self.scenario, self.deployment)
@@ -157,8 +157,8 @@ def policy_state(scenario: Scenario, deployment: Deployment) -> PolicyState:
         deployment.step_times,
         chunk_size=scenario.chunk_size,
         max_batch_size=scenario.max_batch_size,
-        block_size=scenario.block_size,
-        hbm_tokens=deployment.hbm_blocks * scenario.block_size,
+        block_size=deployment.kv.block_size,
+        hbm_tokens=deployment.hbm_tokens,
     )
     state.guardband = scenario.guardband or state.guardband
     state.tier2_share = scenario.tier2_share

@@ -57,6 +57,13 @@ def cluster_name(scenario: Scenario, provenance: dict[str, Any]) -> str:
     return printable(f"{scenario.model} on {scenario.hardware}")
 
 
+def parallelism(scenario: Scenario) -> str:
+    widths = {"DP": scenario.attention_dp, "EP": scenario.expert_parallel}
+    return " ".join(
+        [f"TP{scenario.tensor_parallel}", *(f"{name}{width}" for name, width in widths.items() if width > 1)]
+    )
+
+
 def deployment_label(result: RunRecord) -> str:
     if "live" in result.provenance:
         return printable(f"{result.provenance['live']['model']}, measured on a running vLLM")
@@ -78,4 +85,8 @@ def assumptions(provenance: dict[str, Any], is_stand_in: bool) -> list[str]:
         )
     if provenance["assumed_figures"] and "live" not in provenance:
         notes.append(f"Assumed hardware figures: {', '.join(provenance['assumed_figures'])}.")
+    if "live" not in provenance:
+        if scaled := provenance.get("scaled_kernels"):
+            notes.append(f"Scaled by a roofline from the nearest shape that was measured: {', '.join(scaled)}.")
+        notes += [provenance[key] for key in ("slow_all_reduce", "validation") if key in provenance]
     return notes + [provenance[caveat] for caveat in CAVEATS if caveat in provenance]

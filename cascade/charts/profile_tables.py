@@ -4,14 +4,14 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from cascade.charts.labels import duration
+from cascade.charts.labels import duration, parallelism
 from cascade.errors import printable
 from cascade.estimator import new_policy_state, prefill_s, step_s
 from cascade.profiles.deployment import Profile, deploy
 from cascade.profiles.hardware import HardwareProfile, Sourced
 from cascade.profiles.layers import LayerProfile
+from cascade.profiles.overheads import SEQUENCE_OVERHEAD_S, fitted_overheads
 from cascade.profiles.server import ServerProfile
-from cascade.profiles.step_times import SEQUENCE_OVERHEAD_S
 from cascade.scenario import Scenario
 
 _FIELDS = ("name", "value", "kind", "source")
@@ -28,7 +28,10 @@ def entries(profile: Profile) -> list[Entry]:
         parts = [(name, figure.value, figure) for name, figure in profile.figures]
         parts += _kernel_tables(profile) if isinstance(profile, HardwareProfile) else _layer_tables(profile)
         rows = [(name, value, part.kind, part.source) for name, value, part in parts]
-        rows.append(("sequence_overhead_s", SEQUENCE_OVERHEAD_S, "fitted", "Cascade's, the same for all hardware"))
+        is_by_layer = isinstance(profile, LayerProfile)
+        fitted = {"sequence_overhead_s": fitted_overheads().sequence_s if is_by_layer else SEQUENCE_OVERHEAD_S}
+        fitted |= {f"overheads.{name}": value for name, value in fitted_overheads()._asdict().items()}
+        rows += [(name, value, "fitted", "Cascade's, the same for all hardware") for name, value in fitted.items()]
     return [dict(zip(_FIELDS, row, strict=True)) for row in rows]
 
 
@@ -46,20 +49,23 @@ def for_terminal(profile: Profile) -> Group:
 def example_times(scenario: Scenario) -> str:
     """Raises if the model cannot run on the profile."""
     deployment = deploy(scenario)
-    hbm_tokens = deployment.hbm_blocks * scenario.block_size
+    hbm_tokens = deployment.hbm_tokens
     sizes = {name: getattr(scenario, name) for name in ("chunk_size", "max_batch_size", "block_size")}
     state = new_policy_state(deployment.step_times, hbm_tokens=hbm_tokens, **sizes)
     return printable(
-        f"{deployment.served_model or scenario.model} at TP{scenario.tensor_parallel}, {deployment.weights} weights: "
+        f"{deployment.served_model or scenario.model} at {parallelism(scenario)}, {deployment.weights} weights: "
         f"a lone prompt of {_EXAMPLE_TOKENS:,} tokens takes {duration(prefill_s(state, _EXAMPLE_TOKENS, 0, 0, 0))}, "
         f"and then {duration(step_s(state, 1, _EXAMPLE_TOKENS, 0, 0.0))} a token. "
-        f"HBM holds {hbm_tokens:,} tokens of KV."
+        f"HBM holds {hbm_tokens * scenario.attention_dp:,} tokens of KV."
     )
 
 
 def _description(profile: Profile) -> list[str]:
     if isinstance(profile, HardwareProfile):
-        lines = [f"{profile.name}: kernel times for any dense model", profile.credit]
+        lines = [
+            f"{profile.name}: kernel times for any {'model' if profile.experts else 'dense model'}",
+            profile.credit,
+        ]
     elif isinstance(profile, LayerProfile):
         lines = [
             f"{profile.name}: times by layer, for {', '.join(f'{name} {value}' for name, value in profile.deployment)}"
@@ -75,13 +81,20 @@ def _description(profile: Profile) -> list[str]:
 
 
 def _kernel_tables(profile: HardwareProfile) -> list[tuple[str, str, Sourced]]:
-    gemm, attention = profile.gemm, profile.attention
+    attention = {name: getattr(profile, name) for name in ("attention", "latent", "sparse", "recurrent")}
+    collectives = {name: getattr(profile, name) for name in ("all_reduce", "gather_scatter", "all_to_all")}
     return [
-        ("gemm", ", ".join(gemm.latency_us), gemm),
-        ("attention", f"{len(attention.prefill) + len(attention.decode)} lines", attention),
+        ("gemm", ", ".join(profile.gemm.latency_us), profile.gemm),
         *(
-            (f"all_reduce, {gpus} GPUs", f"{len(curve.elements)} sizes", curve)
-            for gpus, curve in profile.all_reduce.items()
+            (name, f"{len(table.prefill) + len(table.decode)} lines", table)
+            for name, table in attention.items()
+            if table
+        ),
+        *([("experts", f"{len(profile.experts.curves)} curves", profile.experts)] if profile.experts else []),
+        *(
+            (f"{name}, {gpus} GPUs", f"{len(curve.elements)} sizes", curve)
+            for name, curves in collectives.items()
+            for gpus, curve in curves.items()
         ),
     ]
 

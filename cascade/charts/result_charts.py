@@ -136,7 +136,9 @@ def simulated_against_measured(checks: Sequence[Check]) -> alt.VConcatChart:
 
 def _panel(check: Check, metric: str) -> alt.LayerChart:
     unit, per_s = ("ms", 1000) if metric == "tpot" else ("s", 1)
-    labels = [name for name in ("hardware", "weights") if name in check.rows.columns]
+    labels: list[str] = [name for name in ("hardware", "weights") if name in check.rows.columns]
+    if "model" in check.rows.columns and check.rows["model"].n_unique() > 1:
+        labels = ["model"]
     times = check.rows.select(
         *(pl.col(f"{origin}_{metric}_s").alias(origin) * per_s for origin in ("measured", "simulated")),
         group=pl.concat_str(labels, separator=", ") if labels else pl.lit(""),
@@ -150,7 +152,9 @@ def _panel(check: Check, metric: str) -> alt.LayerChart:
     x = alt.X("measured:Q", title=f"Measured {metric.upper()} ({unit})", scale=scale, axis=axis)
     y = alt.Y("simulated:Q", title=f"Simulated {metric.upper()} ({unit})", scale=scale, axis=axis)
     colour = (
-        alt.Color("group:N", title="GPU, weights", scale=alt.Scale(range=list(PALETTE)))
+        alt.Color(
+            "group:N", title="Model" if labels == ["model"] else "GPU, weights", scale=alt.Scale(range=list(PALETTE))
+        )
         if labels
         else alt.value(PALETTE[0])
     )

@@ -11,6 +11,7 @@ from cascade.charts.labels import (
     deployment_label,
     duration,
     index,
+    parallelism,
     percent,
     ratio,
     trace_label,
@@ -49,7 +50,8 @@ def _heading(result: RunRecord) -> list[str]:
     else:
         load = f"at {summary['requests'] / summary['window_s']:,.3g} a second"
         load += f" (load {scenario.load:g})" if scenario.load else ""
-    precision = f", TP{scenario.tensor_parallel}, {result.provenance['weights']} weights, {scenario.kv_dtype} KV"
+    precision = f", {parallelism(scenario)}, {result.provenance['weights']} weights, {scenario.kv_dtype} KV"
+    precision += ", vLLM's defaults" if scenario.preset == "vllm" else ""
     return [
         f"{trace_label(result)}: {summary['requests']:,} requests {load}",
         deployment_label(result) + ("" if _is_served(result) else precision),
@@ -182,22 +184,25 @@ def page_of_check(check: Check) -> Page:
 
 
 def _of_points(check: Check) -> Page:
-    groups = {"all": check.rows}
-    if check.rows["hardware"].n_unique() > 1:
-        groups |= {f"  {name}": rows for (name,), rows in check.rows.partition_by("hardware", as_dict=True).items()}
+    by_model = check.rows.partition_by("model", as_dict=True)
+    indent, groups = "    " if len(by_model) > 1 else "  ", []
+    for (model,), of_model in by_model.items():
+        groups += [(f"  {model}", of_model)] if len(by_model) > 1 else []
+        by_gpu = of_model.partition_by("hardware", as_dict=True) if check.rows["hardware"].n_unique() > 1 else {}
+        groups += [(f"{indent}{hardware}", rows) for (hardware,), rows in by_gpu.items()]
 
-    def row(metric: str, group: str) -> Row:
-        figures = relative_errors(groups[group], metric)
+    def row(metric: str, label: str, rows: pl.DataFrame) -> Row:
+        figures = relative_errors(rows, metric)
         sizes = (figures[f"{metric}_{rank}_absolute_error"] for rank in ("median", "p90"))
-        cells = [
-            *("–" if size is None else percent(size) for size in sizes),
-            _signed(figures[f"{metric}_median_signed_error"]),
-        ]
-        return Row(metric.upper() if group == "all" else group, cells)
+        cells = ["–" if size is None else percent(size) for size in sizes]
+        return Row(label, [f"{len(rows):,}", *cells, _signed(figures[f"{metric}_median_signed_error"])])
 
-    sections = [[row(metric, group) for group in groups] for metric in reversed(CHECKED_METRICS)]
+    sections = [
+        [row(metric, label, rows) for label, rows in [(metric.upper(), check.rows), *groups]]
+        for metric in reversed(CHECKED_METRICS)
+    ]
     heading = [f"{check.name}: {len(check.rows):,} closed-loop benchmarks"]
-    return Page(heading, ["Median error", "p90 error", "Median, signed"], sections, check.notes)
+    return Page(heading, ["Points", "Median error", "p90 error", "Median, signed"], sections, check.notes)
 
 
 def _of_requests(check: Check) -> Page:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import cascade
-from cascade.cli import cache, live, profile, trace
+from cascade.cli import cache, live, model, profile, trace
 from cascade.cli.flags import Command
 from cascade.cli.notebooks import RepeatedPairs, figures, lab
 from cascade.cli.run import capacity, run, validate
@@ -43,6 +43,7 @@ app.command(cls=Command)(validate)
 app.command(cls=Command, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(lab)
 app.command(cls=RepeatedPairs)(figures)
 app.add_typer(_group("Inspect, convert or download traces.", trace.inspect, trace.convert, trace.fetch), name="trace")
+app.add_typer(_group("Show a model, or list the built-in ones.", model.show, model.list_), name="model")
 app.add_typer(_group("Import or show a hardware profile.", profile.import_, profile.show), name="profile")
 app.add_typer(_group("Show the size of the cache, or clear it.", cache.info, cache.clear), name="cache")
 app.add_typer(_group("Measure a running vLLM server.", live.calibrate, live.replay), name="live")

@@ -14,6 +14,7 @@ from typer.core import TyperCommand, TyperOption
 from cascade import catalog, locations, storage
 from cascade.errors import CascadeError
 from cascade.scenario import LOADING_FIELDS, Scenario
+from cascade.vllm_command import fields_of
 
 Function = TypeVar("Function", bound=Callable[..., None])
 
@@ -31,6 +32,14 @@ WORKLOAD_FIELDS = (
 )
 ScenarioFile = Annotated[
     Path | None, typer.Argument(metavar="[SCENARIO.yaml]", help="A scenario file. Flags override its fields.")
+]
+VllmCommand = Annotated[
+    str | None,
+    typer.Option(
+        metavar="COMMAND",
+        help='Read the deployment from a "vllm serve ..." line, under the vllm preset. Other flags come before it.',
+        rich_help_panel="Deployment",
+    ),
 ]
 _NAMES = {"model": catalog.model_names, "hardware": catalog.hardware_names}
 TRACE_HELP = (
@@ -131,8 +140,8 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
 
 
-def scenario_from(file: Path | None, flags: dict[str, Any]) -> Scenario:
-    """The flags, over the scenario file if there is one. `--policy` repeats, and is the caller's to apply."""
+def scenario_from(file: Path | None, flags: dict[str, Any], vllm: str | None = None) -> Scenario:
+    """The flags, over a vLLM command, over a scenario file. `--policy` repeats, and is the caller's to apply."""
     changes = {name: value for name, value in given(flags).items() if name not in _REPEATED}
     if texts := flags.get("trace_columns"):
         changes["trace_columns"] = unique_pairs(
@@ -150,7 +159,7 @@ def scenario_from(file: Path | None, flags: dict[str, Any]) -> Scenario:
         if texts := flags.get(field):
             targets = unique_pairs(flag, (pair for text in texts for pair in _parse_slo(text, flag)))
             changes[field] = {**getattr(base, field), **targets}
-    return base.replace(**changes)
+    return base.replace(**(changes if vllm is None else fields_of(vllm, changes) | changes))
 
 
 def policies_from(scenario: Scenario, flags: dict[str, Any]) -> list[str]:

@@ -13,7 +13,7 @@ from cascade.scenario import Scenario
 
 _DEPLOYMENT = ("model", "tensor_parallel", "weights", "kv_dtype")
 _SOURCES = (
-    "Kernel times come from an AIConfigurator system (a name such as l40s, or its folder), a folder of per-layer "
+    "Kernel times come from an AIConfigurator system (its name, or its folder), a folder of per-layer "
     "CSVs, or another profile. Link speeds come from the JSON output of nvbandwidth and fio."
 )
 
@@ -47,7 +47,7 @@ def import_(
     print(printable(f"Saved {out}. Use it with --hardware, and see its figures with `cascade profile show`."))
 
 
-@with_scenario_flags(*_DEPLOYMENT)
+@with_scenario_flags(*_DEPLOYMENT, "attention_dp", "expert_parallel", "preset")
 def show(
     name: Annotated[str, typer.Argument(metavar="PROFILE", help="A GPU's name, or a profile file.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print each name, value, kind and source as JSON.")] = False,

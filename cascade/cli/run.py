@@ -12,7 +12,7 @@ import typer
 
 import cascade
 from cascade import storage
-from cascade.cli.flags import ScenarioFile, given, policies_from, scenario_from, with_scenario_flags
+from cascade.cli.flags import ScenarioFile, VllmCommand, given, policies_from, scenario_from, with_scenario_flags
 from cascade.errors import printable
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 _VALIDATE_FIELDS = (
     *("concurrency", "model", "hardware", "instances", "tensor_parallel", "weights", "kv_dtype"),
     *("chunk_size", "max_batch_size", "block_size", "max_model_len", "hbm_kv_tokens", "dram_gb", "nvme_gb", "backend"),
+    *("attention_dp", "expert_parallel", "async_scheduling", "serving_overheads", "cudagraph_tokens"),
+    *("gpu_memory_utilization", "prefix_caching", "extended_context"),
 )
 _SOURCES = (
     "The measurements: a CSV of closed-loop benchmarks, the JSON of `vllm bench serve --save-detailed`, a Mooncake "
@@ -32,12 +34,13 @@ _SOURCES = (
 @with_scenario_flags()
 def run(
     file: ScenarioFile = None,
+    vllm: VllmCommand = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list with a summary for each policy.")] = False,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Save the results in this folder.")] = None,
     **flags: Any,
 ) -> None:
     """Compare policies on one scenario. By default, it plays the synthetic Mixed trace just past saturation."""
-    scenario = scenario_from(file, flags)
+    scenario = scenario_from(file, flags, vllm)
     if out is not None:
         storage.check_writable(out)
     _spare_numba_its_search_for_blas()
@@ -48,6 +51,7 @@ def run(
 @with_scenario_flags()
 def capacity(
     file: ScenarioFile = None,
+    vllm: VllmCommand = None,
     find: Annotated[
         str, typer.Option(help="Find the highest `load`, the fewest `instances`, or the highest `concurrency`.")
     ] = "load",
@@ -63,7 +67,7 @@ def capacity(
     **flags: Any,
 ) -> None:
     """Find the highest load or concurrency at which each policy meets the SLO, or the smallest cluster for a load."""
-    scenario = scenario_from(file, flags)
+    scenario = scenario_from(file, flags, vllm)
     plan = cascade.capacity(
         scenario,
         policies_from(scenario, flags),

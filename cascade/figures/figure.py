@@ -152,7 +152,7 @@ def _describe(setup: Setup, recipe: Recipe) -> dict[str, str]:
         "Traces": f"{_traces(setup)}.",
         "Deployment": (
             f"{', '.join(map(setup.model_label, setup.models))} on {scenario.hardware} at "
-            f"TP{scenario.tensor_parallel}, with {deployment.weights} weights, {scenario.kv_dtype} KV, "
+            f"{numbers.parallelism(scenario)}, with {deployment.weights} weights, {scenario.kv_dtype} KV, "
             f"chunks of {scenario.chunk_size} and batches of {scenario.max_batch_size}."
             + (f" Overrides: {changed}." if changed else "")
         ),

@@ -25,7 +25,7 @@ def free_tokens(kv: KvManager, instance: int) -> int:
 
 @inlined
 def _own_blocks(kv: KvManager, claim: Claim, tokens: int) -> int:
-    return -(-tokens // kv.settings.block_size) - kv.runs[claim.own_run].start
+    return -(-tokens // kv.settings.block_size) - kv.runs[claim.own_run].start + claim.state_blocks
 
 
 @compiled
@@ -77,6 +77,13 @@ def mark_computed(kv: KvManager, claim: Claim, tokens: int) -> None:
         run_index = run.parent
 
 
+@inlined
+def keep_state(kv: KvManager, claim: Claim, prompt_tokens: int) -> None:
+    """Once its prompt is computed, a preempted request can resume from the end of that."""
+    if kv.settings.keeps_prefixes:
+        claim.hbm_reach_blocks = max(claim.hbm_reach_blocks, prompt_tokens // kv.settings.block_size)
+
+
 @compiled
 def release(kv: KvManager, claim: Claim, reserved_tokens: int, last_run: int, computed_tokens: int) -> None:
     """Give back a request's room. What it computed stays cached, along the path that ends in `last_run`."""
@@ -89,6 +96,8 @@ def release(kv: KvManager, claim: Claim, reserved_tokens: int, last_run: int, co
             join_ring(kv.copies, hbm, index)
         run_index = kv.runs[run_index].parent
     store(kv, hbm, last_run, computed_tokens // kv.settings.block_size)
+    if claim.state_blocks and computed_tokens >= kv.settings.block_size:
+        store(kv, hbm, claim.state_run, claim.state_blocks)
     trim(kv, hbm)
 
 

@@ -30,12 +30,18 @@ def prefetch_arrivals(kv: KvManager, request: int) -> None:
 
 
 @compiled
+def most_hbm_blocks(kv: KvManager, claim: Claim, tokens: int) -> int:
+    """That a prefill can reuse. Its last token is always computed."""
+    return min((tokens - 1) // kv.settings.block_size, claim.hbm_reach_blocks)
+
+
+@compiled
 def find_hbm_hits(kv: KvManager, claim: Claim, tokens: int, instances: Table[Instance]) -> None:
     """Set every instance's `hbm_hit_tokens` for a request that is yet to be routed."""
     for index in range(len(instances)):
         instances[index].hbm_hit_tokens = 0
     block_size = kv.settings.block_size
-    most = (tokens - 1) // block_size
+    most = most_hbm_blocks(kv, claim, tokens)
     run_index = claim.shared_run
     while run_index != NO_RUN:
         run = kv.runs[run_index]
@@ -55,7 +61,7 @@ def hbm_hit_tokens(kv: KvManager, claim: Claim, tokens: int, instance: int) -> i
         for holder in range(instance if run.holders == kv.settings.instances else 0, run.holders):
             copy = kv.copies[copy_index(run, holder, HBM)]
             if copy.owner == instance and copy.blocks:
-                return min(run.start + copy.blocks, (tokens - 1) // block_size) * block_size
+                return min(run.start + copy.blocks, most_hbm_blocks(kv, claim, tokens)) * block_size
             if copy.owner in (instance, NOBODY):
                 break
         run_index = run.parent
@@ -81,7 +87,8 @@ def _longest_anywhere(kv: KvManager, tier: int, run_index: int, above: int, most
 def held_tokens(kv: KvManager, cache: Cache, claim: Claim, tokens: int) -> int:
     """The prefix that one cache can supply of a prefill, whose last token is always computed."""
     block_size = kv.settings.block_size
-    return min(held_blocks(kv, cache, claim.own_run), (tokens - 1) // block_size) * block_size
+    most = most_hbm_blocks(kv, claim, tokens) if cache.tier == HBM else (tokens - 1) // block_size
+    return min(held_blocks(kv, cache, claim.own_run), most) * block_size
 
 
 @compiled

@@ -8,10 +8,20 @@ from cascade.records import FROM_NVME, LEGS, Offer
 
 @compiled
 def occupy(link: Link, now_s: float, tokens: int) -> float:
-    """Queue a transfer behind those already on the link, and return when it ends."""
-    if tokens <= 0:
-        return now_s
-    seconds = transfer_s(tokens, link.overhead_s, link.seconds_per_token)
+    """Queue a read behind the transfers already on the link, and return when it ends."""
+    return _queue(link, now_s, transfer_s(tokens, link.overhead_s, link.seconds_per_token)) if tokens > 0 else now_s
+
+
+@compiled
+def write(link: Link, now_s: float, tokens: int) -> None:
+    if tokens > 0:
+        _queue(
+            link, now_s, transfer_s(tokens * link.write_factor, link.overhead_s - link.state_s, link.seconds_per_token)
+        )
+
+
+@compiled
+def _queue(link: Link, now_s: float, seconds: float) -> float:
     link.free_at_s = max(link.free_at_s, now_s) + seconds
     link.busy_s += seconds
     return link.free_at_s

@@ -1,10 +1,12 @@
 """The KV manager's records, and how they are laid out for a trace and a cluster."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cascade.compiler import Int32, Record, Table, new_table
+from cascade.kv.checkpoints import resumable_tokens
 from cascade.profiles.deployment import Deployment, LinkSpeed
 from cascade.records import NOBODY, Offer
 from cascade.traces.prefix_tree import NO_RUN, Integers, PrefixTree
@@ -53,6 +55,8 @@ class Link(Record):
     seconds_per_token: float
     free_at_s: float
     busy_s: float
+    state_s: float  # the part of `overhead_s` in which a read brings a sequence's windows and recurrent state
+    write_factor: float  # a write carries those for every block instead, and so takes so much longer a token
 
 
 class Claim(Record):
@@ -69,6 +73,9 @@ class Claim(Record):
     staged_from_tokens: Int32
     nvme_from_tokens: Int32  # where the part read from NVMe begins
     remote_tokens: Int32  # still to cross between nodes
+    state_blocks: Int32  # of HBM, for its windows and recurrent state
+    state_run: Int32  # which stands for those once it has left them in the cache
+    hbm_reach_blocks: Int32  # the longest prefix that it can take up in HBM, since a state was kept there
 
 
 class Settings(Record):
@@ -76,6 +83,7 @@ class Settings(Record):
     instances: int
     instances_per_node: int
     stages_in_dram: bool  # else every transfer waits for admission
+    keeps_prefixes: bool
 
 
 class KvManager(NamedTuple):
@@ -96,11 +104,21 @@ def new_kv_manager(
     deployment: Deployment,
     *,
     instances: int,
-    block_size: int,
     blocking_restore: bool = False,
+    prefix_caching: bool = True,
     tries: int = 1,
 ) -> KvManager:
-    tree, own_run, users = _with_own_runs(trace)
+    layout, block_size = deployment.kv, deployment.kv.block_size
+    prefixes = trace.prefixes if prefix_caching else PrefixTree.without_runs(len(trace))
+    tree, own_run, users = _with_own_runs(prefixes)
+    states: dict[str, Any] = {"hbm_reach_blocks": OPEN_ENDED if prefix_caching else 0}
+    if layout.state_bytes:
+        states |= {
+            "state_blocks": layout.state_blocks(trace.input_tokens + trace.output_tokens),
+            "state_run": len(users) + np.arange(len(trace)),
+            "hbm_reach_blocks": resumable_tokens(prefixes) // block_size,
+        }
+        tree, users = _with_state_runs(tree), np.concatenate([users, np.ones_like(own_run)])
     rings = np.arange(TIERS * instances)
     # Each try of a request stays on one instance, which bounds a run's holders: the index is laid out once.
     holders = np.minimum(users * tries, instances)
@@ -133,17 +151,20 @@ def new_kv_manager(
         instances=instances,
         instances_per_node=deployment.instances_per_node,
         stages_in_dram=deployment.dram_blocks > 0 and not blocking_restore,
+        keeps_prefixes=prefix_caching,
     )
-    claims = new_table(Claim, len(trace), shared_run=tree.prompt_run, own_run=own_run, answer_run=tree.answer_run)
+    claims = new_table(
+        Claim, len(trace), shared_run=tree.prompt_run, own_run=own_run, answer_run=tree.answer_run, **states
+    )
     return KvManager(settings[0], runs, copies, caches, _links(deployment, instances), claims, new_table(Offer, 1)[0])
 
 
-def _with_own_runs(trace: Trace) -> tuple[PrefixTree, Integers, Integers]:
+def _with_own_runs(tree: PrefixTree) -> tuple[PrefixTree, Integers, Integers]:
     """The trace's tree with a run of its own for each request, those runs, and every run's number of users.
 
     A request's own run is open-ended, and takes the place of all that no other request uses.
     """
-    tree = trace.prefixes
+    requests = len(tree.prompt_run)
     is_answered = tree.answer_run != NO_RUN
     users = tree.visits(np.where(is_answered, tree.answer_run, tree.prompt_run))
     shared_run = tree.prompt_run.copy()
@@ -151,14 +172,21 @@ def _with_own_runs(trace: Trace) -> tuple[PrefixTree, Integers, Integers]:
     while (climbing := is_private[shared_run] & ~is_answered).any():
         users[shared_run[climbing]] = 0
         shared_run[climbing] = tree.parent[shared_run[climbing]]
-    own_run = len(tree.parent) + np.arange(len(trace))
+    own_run = len(tree.parent) + np.arange(requests)
     extended = PrefixTree(
         parent=np.concatenate([tree.parent, shared_run]),
-        end_tokens=np.concatenate([tree.end_tokens, np.full(len(trace), OPEN_ENDED)]),
+        end_tokens=np.concatenate([tree.end_tokens, np.full(requests, OPEN_ENDED)]),
         prompt_run=shared_run,
         answer_run=np.where(is_answered, tree.answer_run, own_run),
     )
     return extended, own_run, np.concatenate([users, np.ones_like(own_run)])
+
+
+def _with_state_runs(tree: PrefixTree) -> PrefixTree:
+    """Each is a root, so that it ages by itself while the blocks before it stay in use."""
+    requests = len(tree.prompt_run)
+    parent, end_tokens = np.full(requests, NO_RUN), np.full(requests, OPEN_ENDED)
+    return replace(tree, parent=np.append(tree.parent, parent), end_tokens=np.append(tree.end_tokens, end_tokens))
 
 
 def _links(deployment: Deployment, instances: int) -> Any:
@@ -167,8 +195,10 @@ def _links(deployment: Deployment, instances: int) -> Any:
         DRAM: deployment.dram_link,
         NVME: deployment.nvme_link,
     }
-    links = new_table(Link, (len(speeds), instances))
+    kv = deployment.kv
+    write_factor = kv.written_bytes_per_token / kv.bytes_per_token if kv.state_bytes else 1.0
+    links = new_table(Link, (len(speeds), instances), write_factor=write_factor)
     for kind, speed in speeds.items():
-        links["overhead_s"][kind] = speed.overhead_s
+        links["overhead_s"][kind], links["state_s"][kind] = speed.overhead_s, speed.state_s
         links["seconds_per_token"][kind] = speed.seconds_per_byte * deployment.kv_bytes_per_token
     return links

@@ -7,7 +7,7 @@ functions returns when its transfer ends, and the next is called at that time.
 from cascade.compiler import compiled
 from cascade.kv.cache import copy_of, evict_oldest, excess_blocks, held_blocks, store, trim
 from cascade.kv.index import held_tokens, lookup_beyond_hbm
-from cascade.kv.links import delay_s, occupy
+from cascade.kv.links import delay_s, occupy, write
 from cascade.kv.state import DRAM, NVME, REMOTE, Claim, KvManager
 from cascade.records import LOCAL_DRAM, REMOTE_DRAM, Offer
 
@@ -34,14 +34,14 @@ def keep_in_pool(kv: KvManager, node: int, last_run: int, tokens: int, now_s: fl
             # A block is useless without its prefix, so whatever NVMe lacks of that goes along.
             spilled += store(kv, nvme, run, kv.runs[run].start + blocks)
     trim(kv, nvme)
-    occupy(kv.links[NVME, node], now_s, spilled * block_size)
+    write(kv.links[NVME, node], now_s, spilled * block_size)
     return added * block_size
 
 
 @compiled
 def write_through(kv: KvManager, claim: Claim, last_run: int, tokens: int, now_s: float) -> None:
     """Copy computed blocks out of HBM. Nobody waits for this, but later transfers queue behind it."""
-    occupy(kv.links[DRAM, claim.instance], now_s, keep_in_pool(kv, claim.node, last_run, tokens, now_s))
+    write(kv.links[DRAM, claim.instance], now_s, keep_in_pool(kv, claim.node, last_run, tokens, now_s))
 
 
 @compiled
@@ -50,8 +50,8 @@ def spill_round_trip_s(kv: KvManager, claim: Claim, tokens: int, now_s: float) -
     block_size, link = kv.settings.block_size, kv.links[DRAM, claim.instance]
     blocks = tokens // block_size
     unwritten = max(0, blocks - held_blocks(kv, kv.caches[DRAM, claim.node], claim.own_run))
-    moved_s = (unwritten + blocks) * block_size * link.seconds_per_token
-    return delay_s(link, now_s) + link.overhead_s + moved_s
+    moved_s = (unwritten * link.write_factor + blocks) * block_size * link.seconds_per_token
+    return delay_s(link, now_s) + link.overhead_s - link.state_s + moved_s
 
 
 @compiled
@@ -88,7 +88,7 @@ def cross_nodes(kv: KvManager, claim: Claim, now_s: float) -> float:
 def finish_staging(kv: KvManager, claim: Claim, now_s: float) -> None:
     added = keep_in_pool(kv, claim.node, claim.own_run, claim.staged_tokens, now_s)
     # DRAM holds only whole prefixes: what it lacks before the staged part is written from HBM.
-    occupy(kv.links[DRAM, claim.instance], now_s, added - (claim.staged_tokens - claim.staged_from_tokens))
+    write(kv.links[DRAM, claim.instance], now_s, added - (claim.staged_tokens - claim.staged_from_tokens))
 
 
 @compiled

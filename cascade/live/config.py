@@ -18,7 +18,7 @@ LONGEST_TARGET_S = 86_400.0
 
 # These mean what they do in a Scenario, which checks them.
 _SCENARIO_FIELDS = {
-    *("hardware", "model", "weights", "kv_dtype", "dram_gb_per_s", "nvme_gb_per_s"),
+    *("hardware", "model", "preset", "weights", "kv_dtype", "dram_gb_per_s", "nvme_gb_per_s"),
     *("policy", "guardband", "tier2_share"),
 }
 _CHUNK_BY_TPOT = ("cascade-plus", "qoserve")
@@ -70,6 +70,7 @@ class Config(Settings):
 
     hardware: str
     model: str | None = None
+    preset: str | None = None
     weights: str | None = None
     kv_dtype: str | None = None
     dram_gb_per_s: Real | None = None
@@ -82,7 +83,7 @@ class Config(Settings):
     client_targets: ClientTargets = ClientTargets()
     decision_log: str | None = None
 
-    def scenario(self, **engine_settings: int) -> Scenario:
+    def scenario(self, **engine_settings: Any) -> Scenario:
         """What the simulator would be given for this server."""
         return Scenario(**self.model_dump(include=_SCENARIO_FIELDS, exclude_none=True), **engine_settings)
 
@@ -133,6 +134,7 @@ def _with_paths_from(folder: Path, fields: dict[Any, Any]) -> dict[Any, Any]:
         for name, value in fields.items()
         if isinstance(value, str)
         and (name == "decision_log" or (name in ("hardware", "model") and catalog.is_path(value)))
+        and not (name == "model" and catalog.is_hub_id(value) and not (folder / value).exists())
     }
     return {**fields, **paths}
 

@@ -1,19 +1,24 @@
 """A model on a scenario's hardware: what one instance can hold, and how fast it computes and moves KV."""
 
 import math
-from dataclasses import dataclass, replace
-from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from pydantic import ValidationError
 
 from cascade import catalog, locations, storage
 from cascade.errors import CascadeError, unknown_name
-from cascade.profiles.hardware import FORMAT_VERSION, Coverage, Figures, HardwareProfile, Sourced
+from cascade.models.shape import DenseShape, Model
+from cascade.models.sources import load_model
+from cascade.profiles.composition import all_reduce_s, compose_step_times, crosses_network, exchange_of, launches_of
+from cascade.profiles.hardware import FORMAT_VERSION, Coverage, HardwareProfile, Sourced
 from cascade.profiles.layers import LayerProfile
-from cascade.profiles.models import BYTES_PER_VALUE, Shard, load_model
+from cascade.profiles.overheads import SEQUENCE_OVERHEAD_S, Overheads, fitted_overheads, sustained, with_launch_floor
+from cascade.profiles.placement import KvLayout, check_context, place, rank_kv_tokens
 from cascade.profiles.server import ServerProfile, Tier
-from cascade.profiles.step_times import SEQUENCE_OVERHEAD_S, StepTimes, compose_step_times
+from cascade.profiles.shard import Shard
+from cascade.profiles.step_times import StepTimes
 from cascade.scenario import Scenario
 
 if TYPE_CHECKING:  # the live hook imports this module inside vLLM, and has no use for polars
@@ -28,22 +33,25 @@ _MEASURED_IN = ("model", "weights", "kv_dtype")
 # Nothing tells a client how large a server's disk is.
 _ASSUMED_DISK_GB = 1e6
 
+_LARGE_STEP_TOKENS = 2048
+_MOSTLY = 2 / 3
 _FAR = 4  # times the most that was measured
 _NOTICEABLE_SHARE = 0.01  # of the requests
 
 
 class LinkSpeed(NamedTuple):
     overhead_s: float
-    seconds_per_byte: float
+    seconds_per_byte: float  # of HBM that a read fills
+    state_s: float = 0.0  # the part of a read's overhead that brings the windows and the recurrent state
 
 
 @dataclass(frozen=True, eq=False)
 class Deployment:
-    """All that the engine needs to know of the model and the hardware."""
+    """All that the engine needs to know of the model and the hardware. To it, an attention rank is an instance."""
 
     weights: str
     step_times: StepTimes
-    kv_bytes_per_token: float
+    kv: KvLayout
     instances_per_node: int
     hbm_blocks: int  # an instance
     dram_blocks: int  # a node
@@ -54,18 +62,50 @@ class Deployment:
     assumed: tuple[str, ...]  # the figures in use that are neither measured, specified nor overridden
     coverage: Coverage | None
     served_model: str | None = None  # if the profile is a server's
+    model: Model | None = None  # if it is not
+    gpu: str | None = None  # if the step times are composed from its kernels'
+    overheads: Overheads = field(default_factory=Overheads)
+    scaled_kernels: tuple[str, ...] = ()
+    slow_all_reduce: str | None = None
+
+    @property
+    def kv_bytes_per_token(self) -> float:
+        return self.kv.bytes_per_token
+
+    @property
+    def hbm_tokens(self) -> int:
+        return self.hbm_blocks * self.kv.block_size
+
+    @property
+    def longest_context_tokens(self) -> int:
+        """That one sequence can have in HBM, beside its state."""
+        return self.hbm_tokens - self.kv.least_tokens + self.kv.block_size
 
 
-def deploy(scenario: Scenario) -> Deployment:
+def deploy(scenario: Scenario, overheads: Overheads | None = None) -> Deployment:
     """Put the scenario's model on its hardware, or say why it cannot run there."""
     profile = load_profile(scenario.hardware)
+    if not isinstance(profile, HardwareProfile) and (scenario.expert_parallel, scenario.attention_dp) != (1, 1):
+        raise CascadeError(f"{scenario.hardware} is of one deployment. Leave expert_parallel and attention_dp unset.")
     if isinstance(profile, ServerProfile):
         return _as_served(scenario, profile)
+    fitted = overheads or fitted_overheads()
+    overheads = fitted if scenario.serving_overheads else Overheads()
     if isinstance(profile, LayerProfile):
-        shard = _measured_shard(scenario, profile)
-        return _from_kernels(scenario, profile, shard, profile.step_times)
-    shard = _fit_shard(scenario, profile)
-    return _from_kernels(scenario, profile, shard, compose_step_times(shard, profile))
+        # Its tables were measured inside vLLM, and already hold a part of the time for each sequence.
+        shard, unmeasured_s = _measured_shard(scenario, profile), fitted.sequence_s - profile.head.sequence_us * 1e-6
+        times = replace(profile.step_times, launches=launches_of(shard)).plus_per_sequence(max(0, unmeasured_s))
+        return _from_kernels(scenario, profile, shard, times, overheads)
+    shard, is_shipped = place(scenario, profile), scenario.hardware in catalog.hardware_names()
+    times, scaled = _on_shipped(shard, scenario.hardware) if is_shipped else compose_step_times(shard, profile)
+    sequence_s = fitted.sequence_s if scenario.async_scheduling else SEQUENCE_OVERHEAD_S
+    times = sustained(times, overheads).plus_per_sequence(sequence_s)
+    return replace(
+        _from_kernels(scenario, profile, shard, times, overheads),
+        gpu=profile.name.removesuffix("_sxm"),
+        scaled_kernels=(*scaled, *["all-to-all between nodes"] * crosses_network(shard, profile)),
+        slow_all_reduce=_slow_all_reduce(shard, profile, times),
+    )
 
 
 def load_profile(name_or_path: str) -> Profile:
@@ -80,6 +120,12 @@ def load_profile(name_or_path: str) -> Profile:
 @cache
 def _shipped(name: str) -> Profile:
     return _read(locations.DATA / "hardware" / f"{name}.json")
+
+
+@lru_cache(maxsize=32)
+def _on_shipped(shard: Shard, name: str) -> tuple[StepTimes, list[str]]:
+    """A search or a sweep deploys the same shard many times."""
+    return compose_step_times(shard, cast(HardwareProfile, _shipped(name)))
 
 
 def _read(path: storage.PathLike) -> Profile:
@@ -120,7 +166,7 @@ def _as_served(scenario: Scenario, profile: ServerProfile) -> Deployment:
     return Deployment(
         weights="as served",
         step_times=profile.steps.times,
-        kv_bytes_per_token=tiers.kv_bytes_per_token if tiers else 0.0,
+        kv=KvLayout(scenario.block_size, tiers.kv_bytes_per_token if tiers else 0.0),
         instances_per_node=1,
         hbm_blocks=(scenario.hbm_kv_tokens or profile.engine.hbm_kv_tokens) // scenario.block_size,
         dram_blocks=blocks(dram_gb),
@@ -135,51 +181,60 @@ def _as_served(scenario: Scenario, profile: ServerProfile) -> Deployment:
 
 
 def _from_kernels(
-    scenario: Scenario, hardware: HardwareProfile | LayerProfile, shard: Shard, kernel_times: StepTimes
+    scenario: Scenario, hardware: HardwareProfile | LayerProfile, shard: Shard, times: StepTimes, overheads: Overheads
 ) -> Deployment:
-    figures = hardware.figures
-    kv_bytes_per_token = shard.kv_bytes_per_token * shard.gpus
+    figures, kv, ranks = hardware.figures, KvLayout.of(shard, scenario.block_size), shard.attention_dp
     node_gpus = math.ceil(figures.gpus_per_node.value)
-    # An instance wider than a node has all its nodes' memory and drives to itself.
-    nodes = math.ceil(shard.gpus / node_gpus)
+    # A rank wider than a node has all its nodes' memory and drives to itself.
+    nodes = math.ceil(shard.tensor_parallel / node_gpus)
 
     def blocks(override_gb: float | None, node_gb: float) -> int:
         gb = node_gb if override_gb is None else override_gb
-        return int(nodes * gb * 1e9 / kv_bytes_per_token) // scenario.block_size
+        return int(nodes * gb * 1e9 / kv.stored_bytes_per_token) // kv.block_size
 
     def link(overhead_s: float, gb_per_s: float) -> LinkSpeed:
-        return LinkSpeed(overhead_s, 1e-9 / gb_per_s)
+        state_s = kv.state_bytes / 1e9 / gb_per_s
+        return LinkSpeed(overhead_s + state_s, 1e-9 / gb_per_s, state_s)
 
-    dram_gb_per_s = scenario.dram_gb_per_s or figures.dram_gb_per_s_per_gpu.value * shard.gpus
+    dram_gb_per_s = (scenario.dram_gb_per_s or figures.dram_gb_per_s_per_gpu.value * shard.gpus) / ranks
     nvme_gb_per_s = scenario.nvme_gb_per_s or figures.nvme_gb_per_s.value
     remote_gb_per_s = scenario.remote_gb_per_s or figures.remote_gb_per_s_per_gpu.value * node_gpus
+    hbm_tokens = scenario.hbm_kv_tokens // ranks if scenario.hbm_kv_tokens else rank_kv_tokens(scenario, shard, figures)
+    if hbm_tokens < kv.least_tokens:
+        raise CascadeError(
+            f"One sequence of {scenario.model} needs hbm_kv_tokens of {kv.least_tokens * ranks:,} or more."
+        )
     return Deployment(
-        weights=shard.weights,
-        step_times=kernel_times.plus_per_sequence(SEQUENCE_OVERHEAD_S),
-        kv_bytes_per_token=kv_bytes_per_token,
-        instances_per_node=max(1, node_gpus // shard.gpus),
-        hbm_blocks=(scenario.hbm_kv_tokens or _hbm_kv_tokens(shard, figures)) // scenario.block_size,
+        weights=shard.model.weights_name(shard.precisions),
+        step_times=with_launch_floor(times, overheads, scenario.cudagraph_tokens),
+        kv=kv,
+        instances_per_node=max(1, node_gpus // shard.tensor_parallel),
+        hbm_blocks=hbm_tokens // kv.block_size,
         dram_blocks=blocks(scenario.dram_gb, figures.dram_gb.value),
         nvme_blocks=blocks(scenario.nvme_gb, figures.nvme_gb.value),
         dram_link=link(figures.dram_overhead_s.value, dram_gb_per_s),
-        nvme_link=link(figures.nvme_overhead_s.value, nodes * nvme_gb_per_s),
-        remote_link=link(figures.remote_overhead_s.value, nodes * remote_gb_per_s),
-        assumed=_assumed_figures(scenario, hardware),
+        nvme_link=link(figures.nvme_overhead_s.value, nodes * nvme_gb_per_s * kv.copies),
+        remote_link=link(figures.remote_overhead_s.value, nodes * remote_gb_per_s * kv.copies),
+        assumed=_assumed_figures(scenario, hardware, shard),
         coverage=hardware.coverage,
+        model=shard.model,
+        overheads=overheads,
     )
 
 
 def _measured_shard(scenario: Scenario, profile: LayerProfile) -> Shard:
     """Times by layer hold for one deployment only."""
-    shard, measured = profile.shard, profile.deployment
-    for name, value in measured:
+    shard, model = profile.shard, load_model(scenario.model)
+    is_same_model = DenseShape.of(replace(model, tied_embeddings=profile.shape.tied_embeddings)) == profile.shape
+    for name, value in profile.deployment:
         asked = getattr(scenario, name)
-        if load_model(asked) != shard.model if name == "model" else asked not in (None, value):
+        if not is_same_model if name == "model" else asked not in (None, value):
             raise CascadeError(
                 f"{scenario.hardware} was imported with {name} {value}, not {asked}. "
                 f"Leave {name} unset, or import tables that were measured with {asked}."
             )
-    if not scenario.hbm_kv_tokens and _hbm_kv_tokens(shard, profile.figures) < scenario.block_size:
+    check_context(scenario, model)
+    if not scenario.hbm_kv_tokens and rank_kv_tokens(scenario, shard, profile.figures) < scenario.block_size:
         raise CascadeError(
             f"{scenario.hardware} leaves no room for KV beside {shard.weight_bytes / 1e9:.0f} GB of weights. "
             "Import it with the GPU's memory, as in --figure hbm_gb=96, or set hbm_kv_tokens."
@@ -187,52 +242,18 @@ def _measured_shard(scenario: Scenario, profile: LayerProfile) -> Shard:
     return shard
 
 
-def _fit_shard(scenario: Scenario, hardware: HardwareProfile) -> Shard:
-    """The model's shard, if this GPU can run it."""
-    precisions = [precision for precision in BYTES_PER_VALUE if precision in hardware.gemm.latency_us]
-    weights = scenario.weights or precisions[0]
-    if weights not in precisions:
-        raise CascadeError(f"{hardware.name} has no {weights} kernels. Set weights to {_either(precisions)}.")
-
-    shard = Shard(load_model(scenario.model), scenario.tensor_parallel, weights, scenario.kv_dtype)
-    widths = [gpus for gpus in (1, *hardware.all_reduce) if replace(shard, gpus=gpus).splits_evenly]
-    if shard.gpus not in widths:
-        cause = (
-            f"{hardware.name} has no all-reduce times for {shard.gpus} GPUs"
-            if shard.splits_evenly
-            else f"The attention heads of {scenario.model} do not divide among {shard.gpus} GPUs"
-        )
-        raise CascadeError(f"{cause}. Set tensor_parallel to {_either(widths)}.")
-
-    def fits(gpus: int) -> bool:
-        return _hbm_kv_tokens(replace(shard, gpus=gpus), hardware.figures) >= scenario.block_size
-
-    if not fits(shard.gpus):
-        wider = list(filter(fits, widths))
-        remedy = f"Set tensor_parallel to {_either(wider)}" if wider else "Choose smaller weights or a larger GPU"
-        raise CascadeError(
-            f"{scenario.model} in {weights} does not fit on {shard.gpus} × {hardware.name}: its weights take "
-            f"{shard.weight_bytes / 1e9:.0f} GB a GPU, and weights and KV cache together may take "
-            f"{_usable_bytes(hardware.figures) / 1e9:.0f} GB. {remedy}."
-        )
-    return shard
-
-
-def _usable_bytes(figures: Figures) -> float:
-    return (figures.hbm_gb.value * figures.hbm_usable_fraction.value - figures.hbm_reserved_gb.value) * 1e9
-
-
-def _hbm_kv_tokens(shard: Shard, figures: Figures) -> int:
-    return int((_usable_bytes(figures) - shard.weight_bytes) / shard.kv_bytes_per_token)
-
-
-def _assumed_figures(scenario: Scenario, hardware: HardwareProfile | LayerProfile) -> tuple[str, ...]:
+def _assumed_figures(scenario: Scenario, hardware: HardwareProfile | LayerProfile, shard: Shard) -> tuple[str, ...]:
     in_use: dict[str, Sourced] = dict(hardware.figures)
-    if scenario.tensor_parallel > 1 and isinstance(hardware, HardwareProfile):
-        in_use["all_reduce"] = hardware.all_reduce[scenario.tensor_parallel]
+    if isinstance(hardware, HardwareProfile):
+        if scenario.tensor_parallel > 1:
+            in_use["all_reduce"] = hardware.all_reduce[scenario.tensor_parallel]
+        if scenario.attention_dp > 1 and (exchange := exchange_of(shard, hardware)):
+            in_use["all_to_all"] = exchange
     overridden = {name for name, value in scenario if value is not None}
     if scenario.hbm_kv_tokens is not None:
         overridden |= {"hbm_gb", "hbm_usable_fraction", "hbm_reserved_gb"}
+    if scenario.gpu_memory_utilization is not None:
+        overridden.add("hbm_usable_fraction")
     if scenario.tensor_parallel == 1:
         overridden |= {"all_reduce_gb_per_s", "all_reduce_overhead_s"}
     if scenario.nvme_gb == 0:
@@ -242,9 +263,15 @@ def _assumed_figures(scenario: Scenario, hardware: HardwareProfile | LayerProfil
     return tuple(name for name, figure in in_use.items() if figure.kind == "assumed" and name not in overridden)
 
 
-def _either(choices: list[int] | list[str]) -> str:
-    *others, last = map(str, choices)
-    return f"{', '.join(others)} or {last}" if others else last
+def _slow_all_reduce(shard: Shard, hardware: HardwareProfile, times: StepTimes) -> str | None:
+    """Over PCIe, more GPUs can make a prefill slower, which looks like a fault unless it is explained."""
+    step_s = times.by_tokens_s[_LARGE_STEP_TOKENS] + times.experts_s[_LARGE_STEP_TOKENS]
+    if (share := all_reduce_s(shard, hardware, _LARGE_STEP_TOKENS) / step_s) < _MOSTLY:
+        return None
+    return (
+        f"All-reduces take {share:.0%} of a step of {_LARGE_STEP_TOKENS:,} tokens, as they were measured on "
+        f"{shard.tensor_parallel} × {hardware.name}. A lower tensor_parallel may prefill faster."
+    )
 
 
 def extrapolation(scenario: Scenario, coverage: Coverage | None, requests: "pl.DataFrame") -> str | None:

@@ -7,8 +7,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 from cascade import catalog, storage
+from cascade.models.shape import BYTES_PER_VALUE
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+FIRST_VERSION = 1  # profiles by layer, and of servers, have not changed since
 
 Amount = Annotated[float, Field(ge=0)]
 
@@ -83,6 +85,10 @@ class GemmTable(Sourced):
                 raise ValueError(f"gemm.latency_us.{precision} must be widths × widths × tokens.")
         return self
 
+    def multiplications_per_s(self, precision: str) -> float:
+        """In the largest product."""
+        return self.widths[-1] ** 2 * self.tokens[-1] / max(self.latency_us[precision][-1][-1][-1], 1) * 1e6
+
 
 class AttentionFit(Stored):
     """One layer's attention time on one GPU, as straight lines through the measurements."""
@@ -94,6 +100,9 @@ class AttentionFit(Stored):
     base_us: Amount
     item_us: Amount  # for each token of a prefill, or each sequence of a decode
     context_us: Amount  # for each pair of a query and a token of its context
+    window: int = 0  # the most tokens that a query attends to, if that is limited
+    window_us: Amount = 0.0  # for each pair within those
+    index_heads: int = 0  # of sparse attention's indexer
 
 
 class AttentionTable(Sourced):
@@ -101,13 +110,39 @@ class AttentionTable(Sourced):
     decode: list[AttentionFit]
 
 
-class AllReduceTable(Sourced):
+class ExpertCurve(Stored):
+    """A layer's routed experts on one GPU, which has a slice of each of its share of them."""
+
+    precision: str
+    hidden: PositiveInt
+    width: PositiveInt
+    experts: PositiveInt
+    chosen: PositiveInt
+    slices: PositiveInt
+    shares: PositiveInt
+    latency_us: list[Amount]
+
+
+class ExpertTable(Sourced):
+    tokens: list[PositiveInt]
+    curves: list[ExpertCurve] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _has_whole_curves(self) -> Self:
+        for curve in self.curves:
+            check_axis("experts.tokens", self.tokens, curve.latency_us)
+            if curve.precision not in BYTES_PER_VALUE:
+                raise ValueError(f"experts.curves has the unknown precision {curve.precision!r:.40}.")
+        return self
+
+
+class Collective(Sourced):
     elements: list[PositiveInt]
     latency_us: list[Amount]
 
     @model_validator(mode="after")
     def _is_a_curve(self) -> Self:
-        check_axis("all_reduce.elements", self.elements, self.latency_us)
+        check_axis("elements", self.elements, self.latency_us)
         return self
 
 
@@ -118,8 +153,16 @@ class HardwareProfile(Stored):
     figures: KernelFigures
     gemm: GemmTable
     attention: AttentionTable
-    all_reduce: dict[int, AllReduceTable]  # by the number of GPUs
+    all_reduce: dict[int, Collective]  # by the number of GPUs
     coverage: Coverage | None = None
+    experts: ExpertTable | None = None
+    # What each kind of layer takes beside its projections:
+    latent: AttentionTable | None = None
+    sparse: AttentionTable | None = None
+    recurrent: AttentionTable | None = None
+    # Tokens' way to their experts and back, by the number of GPUs:
+    gather_scatter: dict[int, Collective] = {}  # by the elements of all of them
+    all_to_all: dict[int, Collective] = {}  # by the elements that one sends
 
 
 def check_axis(name: str, values: list[int], times: list[float] | None = None) -> None:
@@ -130,9 +173,10 @@ def check_axis(name: str, values: list[int], times: list[float] | None = None) -
 
 
 def to_json(profile: Stored) -> str:
-    """With each innermost list or object on one line."""
+    """With each innermost list or object, and each curve of experts, on one line."""
     spread = json.dumps(profile.model_dump(mode="json"), indent=1)
-    return re.sub(r"[\[{][^\[\]{}]*[\]}]", lambda match: re.sub(r"\n *", "", match[0]), spread) + "\n"
+    innermost = r'\{\s*"precision"[^{}]*\}|[\[{][^\[\]{}]*[\]}]'
+    return re.sub(innermost, lambda match: re.sub(r"\n *", "", match[0]), spread) + "\n"
 
 
 def save_profile(profile: Stored, path: storage.PathLike) -> None:

@@ -5,8 +5,9 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import PositiveInt, model_validator
 
+from cascade.models.shape import BYTES_PER_VALUE, DenseShape
 from cascade.profiles.hardware import (
-    FORMAT_VERSION,
+    FIRST_VERSION,
     Amount,
     Coverage,
     Figure,
@@ -16,7 +17,7 @@ from cascade.profiles.hardware import (
     Stored,
     check_axis,
 )
-from cascade.profiles.models import BYTES_PER_VALUE, ModelShape, Shard
+from cascade.profiles.shard import Shard, precisions_for
 from cascade.profiles.step_times import TABLE_TOKENS, AttentionTerms, StepTimes, along, never_falling
 from cascade.scenario import KvDtype, Weights
 
@@ -29,10 +30,13 @@ class MeasuredDeployment(Stored):
     weights: Weights
     kv_dtype: KvDtype
 
+    def shard_of(self, shape: DenseShape) -> Shard:
+        return Shard(shape.model, precisions_for(shape.model, self.weights), self.kv_dtype, self.tensor_parallel)
+
 
 class LayerFigures(Figures):
     all_reduce_gb_per_s: PositiveFigure  # from one GPU to its neighbour
-    all_reduce_overhead_s: Figure
+    all_reduce_overhead_s: Figure  # of each hop in the ring
 
 
 class DenseTable(Sourced):
@@ -68,11 +72,11 @@ class AttentionLine(Sourced):
 
 
 class LayerProfile(Stored):
-    format_version: int = FORMAT_VERSION
+    format_version: int = FIRST_VERSION
     kind: Literal["layers"] = "layers"
     name: str
     deployment: MeasuredDeployment
-    shape: ModelShape
+    shape: DenseShape
     figures: LayerFigures
     dense: DenseTable
     head: HeadLine
@@ -82,17 +86,17 @@ class LayerProfile(Stored):
 
     @property
     def shard(self) -> Shard:
-        return Shard(self.shape, self.deployment.tensor_parallel, self.deployment.weights, self.deployment.kv_dtype)
+        return self.deployment.shard_of(self.shape)
 
     @property
     def step_times(self) -> StepTimes:
         """In the kernels alone."""
         tokens, layers, gpus = np.arange(TABLE_TOKENS + 1), self.shape.layers, self.deployment.tensor_parallel
         by_tokens_s = (along(tokens, self.dense.tokens, self.dense.latency_us) + self.head.base_us) * 1e-6
-        if gpus > 1:
-            # In a ring, each GPU sends all but its own part twice: to sum the parts, and to share the sums.
-            sent_gb = tokens * self.shape.hidden * BYTES_PER_VALUE["bf16"] * 2 * (gpus - 1) / gpus / 1e9
-            all_reduce_s = self.figures.all_reduce_overhead_s.value + sent_gb / self.figures.all_reduce_gb_per_s.value
-            by_tokens_s += 2 * layers * all_reduce_s
+        # A ring takes gpus − 1 hops to gather what all hold, and an all-reduce twice as many: to sum, and to share.
+        hop_s, gb_per_s = self.figures.all_reduce_overhead_s.value, self.figures.all_reduce_gb_per_s.value
+        value_s = BYTES_PER_VALUE["bf16"] * (gpus - 1) / gpus / gb_per_s / 1e9
+        by_tokens_s += 2 * layers * 2 * ((gpus - 1) * hop_s + tokens * self.shape.hidden * value_s)
+        logits_s = self.shape.vocabulary * value_s
         times = StepTimes(never_falling(by_tokens_s), self.decode_only.terms(layers), self.mixed.terms(layers))
-        return times.plus_per_sequence(self.head.sequence_us * 1e-6)
+        return times.plus_per_sequence(self.head.sequence_us * 1e-6 + logits_s)

@@ -7,7 +7,7 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from cascade import storage
 from cascade.errors import printable
-from cascade.profiles.hardware import FORMAT_VERSION, Amount, Coverage, Stored, check_axis
+from cascade.profiles.hardware import FIRST_VERSION, Amount, Coverage, Stored, check_axis
 from cascade.profiles.step_times import TABLE_TOKENS, AttentionTerms, StepTimes, along
 
 
@@ -68,7 +68,7 @@ class ServerProfile(Stored):
     Save it, and give the file as a scenario's `hardware` to simulate that server.
     """
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = FIRST_VERSION
     kind: Literal["server"] = "server"
     model: str
     source: str

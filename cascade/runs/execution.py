@@ -20,6 +20,7 @@ from cascade.backends.native import driver
 from cascade.backends.native.watchers import Watcher
 from cascade.errors import CascadeWarning
 from cascade.profiles.deployment import extrapolation
+from cascade.profiles.evidence import deployment_notes
 from cascade.progress import Progress, progress_bar
 from cascade.result import CAVEATS, RunRecord
 
@@ -53,7 +54,7 @@ def run_experiment(experiment: Experiment, report: Progress, watcher: Watcher | 
 
 
 def provenance(experiment: Experiment) -> dict[str, Any]:
-    trace, deployment, block_size = experiment.trace, experiment.deployment, experiment.scenario.block_size
+    trace, deployment, block_size = experiment.trace, experiment.deployment, experiment.deployment.kv.block_size
     versions = {module.__name__: module.__version__ for module in (cascade, numba, np, pl)}
     return {
         "versions": {**versions, "python": platform.python_version()},
@@ -64,10 +65,14 @@ def provenance(experiment: Experiment) -> dict[str, Any]:
         "guardband": float(experiment.new_policy_state().guardband),
         "slo": {name: dataclasses.asdict(targets) for name, targets in experiment.targets.items()},
         "kv_bytes_per_token": deployment.kv_bytes_per_token,
-        "hbm_kv_tokens": deployment.hbm_blocks * block_size,
+        "state_bytes_per_sequence": deployment.kv.state_bytes,
+        "stored_bytes_per_token": deployment.kv.stored_bytes_per_token,
+        "block_size": block_size,
+        "hbm_kv_tokens": deployment.hbm_tokens * experiment.scenario.attention_dp,
         "dram_kv_tokens": deployment.dram_blocks * block_size,
         "nvme_kv_tokens": deployment.nvme_blocks * block_size,
         "assumed_figures": list(deployment.assumed),
+        **deployment_notes(experiment.scenario, deployment),
         **({"assumed_think_times": plan.assumed} if (plan := experiment.sessions) and plan.assumed else {}),
         **({"unused_route_hook": unused} if (unused := experiment.unused_route_hook) else {}),
         **({"served_model": deployment.served_model} if deployment.served_model else {}),

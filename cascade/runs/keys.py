@@ -9,7 +9,7 @@ import numpy as np
 
 from cascade import catalog, locations
 from cascade.cache import checksum_at
-from cascade.profiles.models import config_path
+from cascade.models.sources import load_model
 from cascade.scenario import Scenario, depends_on_seed, scenario_fields
 from cascade.scheduler.policies import snapshot_of
 from cascade.traces.loading import checksum_of
@@ -17,10 +17,10 @@ from cascade.traces.trace import Trace
 
 # These only ask for runs or show them. Any other file, new ones too, counts as able to change a run.
 _BYSTANDERS = (
-    *("charts", "cli", "figures", "live", "notebooks", "widgets", "claims.yaml"),
+    *("charts", "cli", "figures", "live", "notebooks", "widgets", "claims.yaml", "vllm_command.py"),
     *("runs/batch.py", "runs/capacity.py", "runs/explanation.py", "runs/one_request.py", "runs/perfetto.py"),
     *("runs/recordings.py", "runs/simulation.py", "runs/sweep.py", "runs/validation.py"),
-    *("runs/capacity_problems.py", "runs/search.py", "runs/session_timeline.py"),
+    *("runs/capacity_problems.py", "runs/fitting.py", "runs/points.py", "runs/search.py", "runs/session_timeline.py"),
 )
 
 
@@ -39,6 +39,7 @@ class Keys:
 
     def __init__(self) -> None:
         self._checksum = cache(checksum_at)
+        self._model = cache(lambda name: repr(load_model(name)))
 
     def of(self, scenario: Scenario, purpose: str = "run") -> str:
         fields, snapshot = scenario_fields(scenario), snapshot_of(scenario.policy)
@@ -50,7 +51,7 @@ class Keys:
             "code": code_version(),
             "scenario": fields,
             "trace": trace,
-            "model": scenario.model in catalog.model_names() or self._checksum(config_path(scenario.model)),
+            "model": self._model(scenario.model),
             "hardware": scenario.hardware in catalog.hardware_names() or self._checksum(scenario.hardware),
             "policy": snapshot and snapshot.fingerprint,
         }

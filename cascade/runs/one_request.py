@@ -66,7 +66,10 @@ class OneRequest:
         held = np.cumsum([situation.hbm_tokens, situation.dram_tokens, situation.nvme_tokens])
         block = int(state.block_size)
         hbm_end, dram_end, nvme_end = (np.minimum(held, situation.prompt_tokens - 1) // block * block).tolist()
-        self._links[1].seconds_per_token = self.deployment.kv_bytes_per_token / situation.nvme_gb_per_s / 1e9
+        kv, nvme = self.deployment.kv, self.deployment.nvme_link
+        gb_per_s = situation.nvme_gb_per_s * kv.copies
+        self._links[1].seconds_per_token = kv.bytes_per_token / gb_per_s / 1e9
+        self._links[1].overhead_s = nvme.overhead_s - nvme.state_s + kv.state_bytes / gb_per_s / 1e9
         price(offer, (hbm_end, dram_end, nvme_end), self._links, situation.waited_s)
 
         def option(tokens: int) -> Option:

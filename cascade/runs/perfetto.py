@@ -47,17 +47,21 @@ def export(result: RunRecord, path: storage.PathLike, start_s: float, end_s: flo
         raise CascadeError(f"The window has {slices:,} slices, more than Perfetto can show. Choose a shorter one.")
     trace = {
         "otherData": {"run": f"{result.scenario.policy}: {setting(result)}"},
-        "traceEvents": [*_names(stretches, requests, result.summary["stand_in"]), *_slices(stretches, steps, requests)],
+        "traceEvents": [
+            *_names(stretches, requests, result.summary["stand_in"], result.scenario.attention_dp),
+            *_slices(stretches, steps, requests),
+        ],
     }
     storage.write_atomically(path, json.dumps(trace, separators=(",", ":")).encode())
 
 
-def _names(stretches: pl.DataFrame, requests: pl.DataFrame, is_stand_in: bool) -> Iterator[Entry]:
+def _names(stretches: pl.DataFrame, requests: pl.DataFrame, is_stand_in: bool, ranks: int) -> Iterator[Entry]:
     def name(kind: str, instance: int, thread: int, text: str) -> Entry:
         return {"ph": "M", "name": f"{kind}_name", "pid": instance + 1, "tid": thread, "args": {"name": text}}
 
     for instance in stretches["instance"].unique().sort():
-        yield name("process", instance, _STEPS, f"instance {instance}{' (synthetic traffic)' * is_stand_in}")
+        label = f"instance {instance // ranks}" + f", rank {instance % ranks}" * (ranks > 1)
+        yield name("process", instance, _STEPS, f"{label}{' (synthetic traffic)' * is_stand_in}")
         yield name("thread", instance, _STEPS, "steps with a prefill")
     for index, instance in stretches.select("request", "instance").unique(maintain_order=True).iter_rows():
         cause = requests["cause"][index]

@@ -7,48 +7,40 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import polars as pl
 
-from cascade import catalog, locations, storage
-from cascade.backends.experiment import prepare
+from cascade import catalog, storage
 from cascade.charts import tables
 from cascade.charts.result_tables import page_of_check
 from cascade.errors import CascadeError
+from cascade.models.sources import load_model
 from cascade.profiles.deployment import load_profile
 from cascade.profiles.hardware import HardwareProfile, save_profile
-from cascade.profiles.importers.measurements import read_measurements
 from cascade.profiles.importers.sources import has_layer_tables, import_profile
 from cascade.profiles.layers import LayerProfile, MeasuredDeployment
+from cascade.profiles.overheads import overheads_without
 from cascade.progress import ignore_progress, progress_bar
 from cascade.result import Check
+from cascade.runs import points
 from cascade.runs.execution import run_experiment, warn_of_caveats
 from cascade.runs.recordings import read_recording
 from cascade.runs.simulation import simulate
 from cascade.scenario import Scenario
-from cascade.traces.loading import load_trace
 
 if TYPE_CHECKING:
     import altair as alt
 
 FORMAT_VERSION = 1
 
-SHIPPED_POINTS = locations.DATA / "measured" / "vllm_llama70b_closed_loop.csv"
-
 _TABLES = (".csv", ".tsv")
 _SET_BY_THE_FILES = ("trace", "duration_s", "length_scale", "load", "qps", "warmup_s")
-# What a plain vLLM server is, whatever else is said of it.
-_ONE_VLLM = {"instances": 1, "policy": "fcfs", "dram_gb": 0, "nvme_gb": 0}
 
 REQUESTS_FILE = "requests.jsonl"  # in a run's folder, perhaps beside its times by layer
 
 _USUAL_ENGINE = {"chunk_size": 2048, "max_batch_size": 256}
 _USUAL_DEPLOYMENT = {"tensor_parallel": 1, "weights": "bf16", "kv_dtype": "bf16"}
 
-_LENGTHS = ("input_tokens", "output_tokens")
-# InferenceMAX's, whose grid of lengths and clients the shipped points follow.
-_USUAL = {"kv_dtype": "fp8", "chunk_size": 8192, "shortest_percent": 80, "requests_per_client": 10}
-_MOST_REQUESTS = 1_000_000
+_LEFT_OUT = "No model's errors here come from overheads that were fitted to it: each is left out of the fit in turn."
 
 
 class Validation:
@@ -110,8 +102,8 @@ def validate(*sources: storage.PathLike, progress: bool = True, **fields: Any) -
     files, notes = [file for source in sources for file in _files_of(Path(source).expanduser())], []
     if not sources:
         reference = os.environ.get("CASCADE_REFERENCE_DATA")
-        files = [SHIPPED_POINTS, *(sorted(Path(reference).glob(f"measured/*/{REQUESTS_FILE}")) if reference else [])]
-        if len(files) == 1:
+        files = [*points.SHIPPED, *(sorted(Path(reference).glob(f"measured/*/{REQUESTS_FILE}")) if reference else [])]
+        if len(files) == len(points.SHIPPED):
             notes.append("LLMServingSim's two runs are left out: $CASCADE_REFERENCE_DATA/measured does not hold them.")
     checks = [
         (check_points if file.suffix.lower() in _TABLES else check_run)(file, fields, progress=progress)
@@ -135,24 +127,18 @@ def _files_of(source: Path) -> Iterator[Path]:
 
 
 def check_points(path: Path, overrides: Mapping[str, Any], *, progress: bool) -> Check:
-    """A table of closed-loop benchmarks: each row is a deployment, a number of clients, and the mean times measured."""
-    table = read_measurements(
-        path,
-        texts=("hardware", "model"),
-        counts=("tensor_parallel", "concurrency", *_LENGTHS),
-        times=("ttft_ms", "tpot_ms"),
-    )
-    results = []
+    """A model that the overheads were fitted to is simulated with those that were fitted without it."""
+    table, results = points.read_points(path), []
+    taken: dict[str, Any] = {}
     with progress_bar(path.name, len(table), "points", shown=progress) as report:
         for point in table.iter_rows(named=True):
-            try:
-                results.append(run_experiment(prepare(scenario_of(point, overrides)), ignore_progress))
-            except CascadeError as error:
-                raise CascadeError(f"{path}, line {point['line']}: {error}") from None
-            if results[-1].summary["rejected"]:
-                raise CascadeError(
-                    f"{path}, line {point['line']}: its requests exceed HBM or max_model_len. Check the deployment."
-                )
+            with points.blaming(path, point):
+                scenario = points.scenario_of(point, overrides)
+                experiment = points.experiment_of(scenario, overheads_without(load_model(scenario.model)))
+                results.append(run_experiment(experiment, ignore_progress))
+                if results[-1].summary["rejected"]:
+                    raise CascadeError("its requests exceed HBM or max_model_len. Check the deployment.")
+            taken |= {name: value for name, value in points.USUAL.items() if name not in points.recorded(point)}
             report(len(results))
     warn_of_caveats(result.provenance for result in results)
     rows = table.select(
@@ -162,30 +148,10 @@ def check_points(path: Path, overrides: Mapping[str, Any], *, progress: bool) ->
         measured_tpot_s=pl.col("tpot_ms") / 1000,
         simulated_tpot_s=pl.Series([result.summary["tpot_mean_s"] for result in results], dtype=pl.Float64),
     )
-    return Check(path.stem, "points", rows, _taken_as(_USUAL, {**dict.fromkeys(table.columns), **overrides}))
-
-
-def scenario_of(point: Mapping[str, Any], overrides: Mapping[str, Any]) -> Scenario:
-    """Any column that is named after a Scenario's field sets it. Lengths are drawn evenly, up to the stated ones."""
-    given = _USUAL | {name: value for name, value in point.items() if value != ""}
-    percent, per_client = (_whole(given, name) for name in ("shortest_percent", "requests_per_client"))
-    count = point["concurrency"] * per_client
-    if percent > 100 or not 0 < count <= _MOST_REQUESTS or 0 in (point[name] for name in _LENGTHS):
-        raise CascadeError(
-            "Lengths must be at least 1, shortest_percent must be at most 100, "
-            f"and a point must have 1 to {_MOST_REQUESTS:,} requests."
-        )
-    draw = np.random.default_rng(0)
-    lengths = {name: draw.integers(max(1, point[name] * percent // 100), point[name] + 1, count) for name in _LENGTHS}
-    fields = {name: value for name, value in given.items() if name in Scenario.model_fields}
-    trace = load_trace(pl.DataFrame({"arrival_s": np.zeros(count), **lengths}))
-    return Scenario(**{**_ONE_VLLM, "max_batch_size": point["concurrency"], **fields, **overrides, "trace": trace})
-
-
-def _whole(given: Mapping[str, Any], name: str) -> int:
-    if not str(given[name]).isdecimal():
-        raise CascadeError(f"{name} must be a whole number, not {given[name]!r:.40}.")
-    return int(given[name])
+    notes = [*_taken_as(taken, overrides), _LEFT_OUT]
+    if unconfirmed := sum(not points.is_confirmed(point) for point in table.iter_rows(named=True)):
+        notes.append(f"{unconfirmed} rows name no checkpoint, so their layout is unconfirmed. They are counted here.")
+    return Check(path.stem, "points", rows, notes)
 
 
 def check_run(path: Path, overrides: Mapping[str, Any], *, progress: bool) -> Check:
@@ -205,7 +171,9 @@ def check_run(path: Path, overrides: Mapping[str, Any], *, progress: bool) -> Ch
             known["hardware"] = Path(scratch, f"{name}.json")
             save_profile(profile, known["hardware"])
         usual = _usual_settings(known, path)
-        result = simulate(Scenario(**{**_ONE_VLLM, **usual, **known, "trace": recording.trace}), progress=progress)
+        result = simulate(
+            Scenario(**{**points.ONE_VLLM, **usual, **known, "trace": recording.trace}), progress=progress
+        )
 
     notes += _taken_as(usual, known)
     if assumed := result.provenance["assumed_figures"]:

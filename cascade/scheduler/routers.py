@@ -24,12 +24,16 @@ def decode_load_s(instance: Instance, state: PolicyState) -> float:
     step_s = instance.unfinished_requests * (_prefill_token_s(state) + state.decode_only.decode_sequence_s)
     step_s += instance.prompt_tokens * state.decode_only.decode_context_s
     without_a_slot = instance.unfinished_requests + 1 - state.max_batch_size
-    return step_s + (float(state.by_tokens_s[1]) * without_a_slot / state.max_batch_size if without_a_slot > 0 else 0.0)
+    lone_step_s = float(state.by_tokens_s[1] + state.experts_s[1])
+    return step_s + (lone_step_s * without_a_slot / state.max_batch_size if without_a_slot > 0 else 0.0)
 
 
 @compiled
 def _prefill_token_s(state: PolicyState) -> float:
-    return float(state.by_tokens_s[TABLE_TOKENS]) / TABLE_TOKENS + state.mixed.prefill_token_s
+    return (
+        float(state.by_tokens_s[TABLE_TOKENS] + state.experts_s[TABLE_TOKENS]) / TABLE_TOKENS
+        + state.mixed.prefill_token_s
+    )
 
 
 @compiled

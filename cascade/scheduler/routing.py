@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from cascade.compiler import Record, Table, compiled, inlined, new_table
 from cascade.kv.cache import copy_index
 from cascade.kv.hbm import free_tokens
-from cascade.kv.index import find_hbm_hits, hbm_hit_tokens
+from cascade.kv.index import find_hbm_hits, hbm_hit_tokens, most_hbm_blocks
 from cascade.kv.state import HBM, KvManager
 from cascade.records import NOBODY, Instance, Request
 from cascade.scheduler.hooks import RankHook
@@ -120,7 +120,7 @@ def _best_with_hits(router: Router, kv: KvManager, request: Request) -> tuple[in
     """The best instance and its hit. Only one that holds more of the prompt can beat the least loaded one."""
     claim, least_loaded, block_size = kv.claims[request.index], router.loads[1], kv.settings.block_size
     best_hit_tokens = hbm_hit_tokens(kv, claim, request.input_tokens, least_loaded.instance)
-    best, most_blocks = _score(least_loaded, best_hit_tokens), (request.input_tokens - 1) // block_size
+    best, most_blocks = _score(least_loaded, best_hit_tokens), most_hbm_blocks(kv, claim, request.input_tokens)
     run_index = claim.shared_run if router.counts_hits else NO_RUN
     while run_index != NO_RUN:
         run = kv.runs[run_index]

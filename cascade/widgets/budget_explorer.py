@@ -58,7 +58,7 @@ def _sliders(scenario: Scenario, model: OneRequest) -> dict[str, Any]:
 
     longest, deployment = scenario.max_model_len, model.deployment
     step = max(1, min(_TOKEN_STEP, longest // 64))
-    seconds_per_byte = deployment.nvme_link.seconds_per_byte
+    seconds_per_byte = deployment.nvme_link.seconds_per_byte * deployment.kv.copies
     nvme_gb_per_s, guardband = (
         float(f"{1e-9 / seconds_per_byte:.4g}") if seconds_per_byte else 10.0,
         float(model.state.guardband),

@@ -3,15 +3,16 @@
 import json
 import shlex
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import ipywidgets
 
 from cascade import catalog
+from cascade.defaults import BRINGERS
 from cascade.errors import CascadeError
 from cascade.runs.simulation import Result
 from cascade.runs.sweep import with_targets_of
-from cascade.scenario import Scenario, scenario_fields
+from cascade.scenario import Preset, Scenario, scenario_fields
 from cascade.traces.trace import DEFAULT_CLASS, Trace
 from cascade.widgets.parts import LABEL, grid, on_change
 
@@ -26,6 +27,7 @@ _OPTIONAL = {
 }
 _TARGETS = {"ttft_s": "TTFT", "tpot_s": "TPOT"}
 _MOST_CLASSES = 8
+_WIDTHS = (1, 2, 4, 8, 16, 32)
 
 
 class Controls:
@@ -52,6 +54,9 @@ class Controls:
         if file:
             values["trace"] = file if catalog.is_path(file) else f"./{file}"
         values |= {name: _number(_OPTIONAL[name], values[name]) for name in _OPTIONAL}
+        # A box that is blank leaves its field unset, so that a preset can bring it.
+        unset = [name for name in _OPTIONAL if values[name] is None and name not in self._base.model_fields_set]
+        values = {name: value for name, value in values.items() if name not in unset}
         values["load"] = float(f"{values['load']:.10g}")  # a slider's steps add up with rounding errors
         if values["load"] == 1 and self._base.load is None:
             del values["load"]  # the base may have a qps or a concurrency, which stands until the slider moves
@@ -71,7 +76,7 @@ class Controls:
     def learn_from(self, result: Result) -> None:
         """Show what the blanks came to, a pair of boxes for each class, and any policy registered since."""
         scenario, provenance = result.scenario, result.provenance
-        gb_per_token = provenance["kv_bytes_per_token"] / 1e9
+        gb_per_token = provenance["stored_bytes_per_token"] / 1e9
         in_effect = {
             "guardband": f"{provenance['guardband']:.2f}",
             "hbm_kv_tokens": f"{provenance['hbm_kv_tokens']}",
@@ -127,9 +132,12 @@ def _field_controls(base: Scenario) -> dict[str, Any]:
     return {
         "trace": menu("Trace", [*catalog.trace_names(), catalog.AGENTIC], base.trace),
         "file": _box("or your file", None, "its path"),
-        "model": menu("Model", catalog.model_names(), base.model),
+        "model": menu("Model", [*catalog.model_names(), *catalog.model_ids()], base.model),
         "hardware": menu("Hardware", catalog.hardware_names(), base.hardware),
-        "tensor_parallel": menu("GPUs per instance", (1, 2, 4, 8), base.tensor_parallel),
+        "preset": menu("Defaults", get_args(Preset), base.preset),
+        "tensor_parallel": menu("Tensor parallel", (1, 2, 4, 8), base.tensor_parallel),
+        "attention_dp": menu("Attention DP", _WIDTHS, base.attention_dp),
+        "expert_parallel": menu("Expert parallel", _WIDTHS, base.expert_parallel),
         "instances": ipywidgets.IntSlider(
             base.instances, min=1, max=max(32, 2 * base.instances), description="Instances", **sliding
         ),
@@ -143,7 +151,11 @@ def _field_controls(base: Scenario) -> dict[str, Any]:
             **sliding,
         ),
         **{
-            name: _box(label, getattr(base, name), "all" if name == "duration_s" else "the profile's")
+            name: _box(
+                label,
+                getattr(base, name) if name in base.model_fields_set else None,
+                "all" if name == "duration_s" else "the profile's",
+            )
             for name, label in _OPTIONAL.items()
         },
     }
@@ -174,11 +186,12 @@ def _only_default(slo: Any) -> dict[str, Any]:
 def as_command(scenario: Scenario, policies: Iterable[str]) -> str:
     """The trace is always named, since without it the command starts from the example's load."""
     fields, words = scenario_fields(scenario), ["cascade", "run"]
-    defaults = scenario_fields(Scenario(hardware=scenario.hardware)) | {"trace": None, "hardware": Scenario().hardware}
+    bringers = {name: fields[name] for name in BRINGERS & scenario.model_fields_set}
+    usual = scenario_fields(Scenario())
+    defaults = scenario_fields(Scenario(**bringers)) | {"trace": None, **{name: usual[name] for name in bringers}}
     for name, value in fields.items():
         flag = f"--{name.replace('_', '-')}"
         if name != "policy" and value != defaults[name]:
-            words += (
-                [flag] if value is True else [flag, json.dumps(value) if isinstance(value, dict | list) else str(value)]
-            )
+            text = json.dumps(value) if isinstance(value, dict | list) else str(value)
+            words += [flag if value else f"--no-{flag[2:]}"] if isinstance(value, bool) else [flag, text]
     return shlex.join([*words, *(word for policy in policies for word in ("--policy", policy))])

@@ -15,7 +15,7 @@ def test_a_prefix_goes_from_one_node_to_another_and_claims_hbm_only_at_the_last_
     rows = [{"timestamp": 0, "input_length": 1024, "output_length": 2, "hash_ids": [1, last]} for last in (2, 3)]
     trace = cascade.load_trace(write_rows(tmp_path / "t.jsonl", rows))
     deployment = deploy(cascade.Scenario(model="llama3-70b", remote_gb_per_s=1, hbm_kv_tokens=1600))
-    kv = new_kv_manager(trace, deployment, instances=2, block_size=16)
+    kv = new_kv_manager(trace, deployment, instances=2)
     first, second = kv.claims
 
     index.assign(kv, first, 0)

@@ -4,13 +4,13 @@ import json
 import numpy as np
 import polars as pl
 import pytest
+from cascade.profiles.models import ModelShape, Shard, load_model
 
 import cascade
 from cascade import catalog, locations
 from cascade.profiles.deployment import deploy, load_profile
 from cascade.profiles.hardware import to_json
 from cascade.profiles.importers import aiconfigurator
-from cascade.profiles.models import ModelShape, Shard, load_model
 from cascade.profiles.step_times import SEQUENCE_OVERHEAD_S
 
 LLAMA_8B = {

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from cascade.backends.cluster.state import Cluster
+from cascade.backends.cluster.state import JOINED, Cluster
 from cascade.compiler import compiled
 from cascade.estimator import estimate_s
 from cascade.records import NOBODY, Request
 from cascade.scheduler.budget import budget_left_s
-from cascade.scheduler.queues import FINISHED, LOADING, PREFILLING, REJECTED, STAGING, UNARRIVED
+from cascade.scheduler.queues import FINISHED, LOADING, PREFILLING, REJECTED, STAGING, UNARRIVED, WAITING
 
 _LEDGER_COLUMNS = (
     *("first_token_s", "last_token_s", "max_token_gap_s", "queue_s", "restore_s", "preempt_s", "prefill_s"),
@@ -55,7 +55,7 @@ def charge_wait(cluster: Cluster, request: Request, until_s: float) -> None:
         return
     if request.preemptions and phase != PREFILLING:
         ledger.preempt_s += seconds
-    elif phase in (STAGING, LOADING):
+    elif phase in (STAGING, LOADING) and ledger.joining == JOINED:
         ledger.restore_s += seconds
     else:
         ledger.queue_s += seconds
@@ -102,7 +102,8 @@ def _write(cluster: Cluster, request: Request, from_s: float, until_s: float, ch
         return
     event, instance = cluster.events[recorder.events - 1], cluster.instances[status.instance]
     event.from_s, event.until_s, event.request, event.instance = from_s, until_s, request.index, status.instance
-    event.phase, event.tier, event.preemptions = status.phase, request.tier, request.preemptions
+    event.phase = status.phase if cluster.ledgers[request.index].joining == JOINED else WAITING
+    event.tier, event.preemptions = request.tier, request.preemptions
     event.chunk_tokens, event.decodes = chunk_tokens, instance.decodes
     event.remaining_tokens = request.prefill_tokens - request.computed_tokens - chunk_tokens
     latency_s = estimate_s(request, instance, cluster.scheduler.state, request.computed_tokens)

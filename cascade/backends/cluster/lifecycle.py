@@ -1,10 +1,21 @@
 """A request's life outside the steps: it is sent, routed and restored, and in the end gives back all that it held."""
 
+import numpy as np
+
 from cascade.backends.cluster.bookkeeping import charge_wait, note
 from cascade.backends.cluster.clients import is_sent, note_end, send_at, send_requests
 from cascade.backends.cluster.decodes import stop_decoding
 from cascade.backends.cluster.restores import await_transfer, give_back_link, stop_awaiting
-from cascade.backends.cluster.state import ARRIVES, CLIENT_RETURNS, TIMES_OUT, TRANSFER_ENDS, Cluster
+from cascade.backends.cluster.state import (
+    ARRIVES,
+    BEHIND_PLANNED_STEP,
+    CLIENT_RETURNS,
+    IN_FRONT_END,
+    JOINED,
+    TIMES_OUT,
+    TRANSFER_ENDS,
+    Cluster,
+)
 from cascade.backends.cluster.timers import cancel_timer, pop_timer, set_timer
 from cascade.compiler import compiled, inlined, prefetch
 from cascade.kv.cache import prefetch_path
@@ -117,9 +128,30 @@ def restore_and_enqueue(cluster: Cluster, request: Request, offer: Offer) -> Non
     if accept_offer(kv, claim, offer, limit):
         ends_s = start_staging(kv, claim, offer, now_s)
         await_transfer(cluster, index, (NVME, offer.nvme_node), claim.staged_tokens - claim.nvme_from_tokens, ends_s)
-    else:
+    elif request.preemptions:
         enqueue(scheduler, index)
+    else:
+        _join_queue(cluster, request)
     note(cluster, request, now_s)
+
+
+@compiled
+def _join_queue(cluster: Cluster, request: Request) -> None:
+    """Once the front end has passed it on, and any step that was planned ahead without it has begun."""
+    clock, ledger = cluster.clock, cluster.ledgers[request.index]
+    due_s = request.arrival_s + clock.request_s + clock.prompt_token_s * request.input_tokens
+    step_ends_s = cluster.workers[cluster.scheduler.statuses[request.index].instance].ends_s
+    if due_s > clock.now_s:
+        ledger.joining = IN_FRONT_END
+    elif clock.plans_ahead and step_ends_s > clock.now_s and ledger.joining != BEHIND_PLANNED_STEP:
+        ledger.joining, due_s = BEHIND_PLANNED_STEP, np.nextafter(step_ends_s, np.inf)
+    else:
+        charge_wait(cluster, request, clock.now_s)
+        ledger.joining = JOINED
+        enqueue(cluster.scheduler, request.index)
+        return
+    ledger.awaits_transfer = True
+    set_timer(cluster, TRANSFER_ENDS, request.index, due_s)
 
 
 @inlined
@@ -134,9 +166,10 @@ def _end_transfer(cluster: Cluster, request: Request) -> bool:
         await_transfer(cluster, request.index, (REMOTE, claim.node), tokens, cross_nodes(kv, claim, now_s))
         return False
     else:
-        finish_staging(kv, claim, now_s)
-        charge_wait(cluster, request, now_s)
-        enqueue(cluster.scheduler, request.index)
+        if cluster.ledgers[request.index].joining == JOINED:
+            finish_staging(kv, claim, now_s)
+            charge_wait(cluster, request, now_s)
+        _join_queue(cluster, request)
         note(cluster, request, now_s)
     return True
 
@@ -157,6 +190,7 @@ def release_request(cluster: Cluster, request: Request) -> None:
     if ledger.awaits_transfer:
         stop_awaiting(cluster, request.index)
         cancel_timer(cluster, TRANSFER_ENDS, request.index)
+        ledger.joining = JOINED
     if status.phase == DECODING:
         context_tokens = stop_decoding(cluster, request, cluster.instances[status.instance])
         # A step that is under way has already taken room for one more token.

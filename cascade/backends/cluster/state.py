@@ -21,6 +21,9 @@ from cascade.traces.turns import wait_counts
 TRANSFER_ENDS, TIMES_OUT, CLIENT_RETURNS, ARRIVES = range(4)
 TIMER_KINDS = 4
 
+# What stands between a request and its instance's queue.
+JOINED, IN_FRONT_END, BEHIND_PLANNED_STEP = range(3)
+
 
 class Ledger(Record):
     """A request's progress, and where its time went."""
@@ -43,7 +46,8 @@ class Ledger(Record):
     dram_tokens: Int32
     nvme_tokens: Int32
     decode_preemptions: Int32
-    awaits_transfer: bool
+    awaits_transfer: bool  # or, with the same timer, its turn to join the queue
+    joining: Int32
     timed_out: bool
     is_unsent: bool
 
@@ -96,6 +100,7 @@ class Worker(Record):
 
     boundary_s: float  # when the current step was scheduled
     compute_from_s: float  # later than that, if a blocking restore held it up
+    ends_s: float  # the current step, or the last
     recent_gap_s: float  # the longest step since the decodes last changed
     next_ending_step: int
     block_phase: int  # the step counter modulo the block size
@@ -106,6 +111,8 @@ class Clock(Record):
     now_s: float
     run_s: float
     timeout_s: float
+    request_s: float  # in the front end, before the scheduler has a request
+    prompt_token_s: float
     retries: int
     timers: int  # a heap
     sent: int  # requests, or sessions, that have begun or have a timer to begin
@@ -114,6 +121,7 @@ class Clock(Record):
     is_closed_loop: bool
     has_timeouts: bool
     blocking_restore: bool
+    plans_ahead: bool  # asynchronous scheduling
 
 
 class Event(Record):
@@ -158,7 +166,7 @@ class Cluster(NamedTuple):
     sessions: Table[Session]
     turns: Table[Turn]  # by request, then one for each session's start, and one to end the last list of followers
     followers: NDArray[np.int32]
-    # By instance:
+    # By instance, which here is an attention rank:
     instances: Table[Instance]
     workers: Table[Worker]
     decodes: Table[Decode]  # in the order in which they began
@@ -170,10 +178,10 @@ class Cluster(NamedTuple):
 
 def new_cluster(experiment: Experiment) -> Cluster:
     scenario, trace, state = experiment.scenario, experiment.trace, experiment.new_policy_state()
-    count, instances = len(trace), scenario.instances
+    count, instances = len(trace), scenario.instances * scenario.attention_dp
     is_closed_loop, blocking_restore = scenario.concurrency is not None, scenario.blocking_restore
     arrival_s = np.zeros(count) if is_closed_loop or experiment.sessions else experiment.arrival_s
-    session, turn = number_turns(trace)
+    deployment, (session, turn) = experiment.deployment, number_turns(trace)
     requests = new_table(
         Request,
         count,
@@ -197,11 +205,14 @@ def new_cluster(experiment: Experiment) -> Cluster:
         1,
         run_s=scenario.run_s or math.inf,
         timeout_s=scenario.timeout_s or math.inf,
+        request_s=deployment.overheads.request_s,
+        prompt_token_s=deployment.overheads.prompt_token_s,
         retries=scenario.retries,
         timers=NOBODY,
         is_closed_loop=is_closed_loop,
         has_timeouts=scenario.timeout_s is not None,
         blocking_restore=blocking_restore,
+        plans_ahead=scenario.async_scheduling,
     )
     return Cluster(
         clock=clock[0],
@@ -210,10 +221,10 @@ def new_cluster(experiment: Experiment) -> Cluster:
         router=new_router(scheduler.hooks.route, instances),
         kv=new_kv_manager(
             trace,
-            experiment.deployment,
+            deployment,
             instances=instances,
-            block_size=scenario.block_size,
             blocking_restore=blocking_restore,
+            prefix_caching=scenario.prefix_caching,
             tries=scenario.retries + 1,
         ),
         timers=new_table(Rank, TIMER_KINDS * count),
@@ -225,9 +236,9 @@ def new_cluster(experiment: Experiment) -> Cluster:
         last_awaited=np.full((TIERS, instances), NOBODY, np.int32),
         **_session_tables(experiment.sessions, is_closed_loop),
         instances=scheduler.instances,
-        workers=new_table(Worker, instances),
+        workers=new_table(Worker, instances, ends_s=-np.inf),
         decodes=new_table(Decode, (instances, scenario.max_batch_size)),
-        growth=np.zeros((instances, scenario.block_size), np.int32),
+        growth=np.zeros((instances, deployment.kv.block_size), np.int32),
         recorder=new_table(Recorder, 1, pause_s=np.inf)[0],
         events=new_table(Event, 0),
     )

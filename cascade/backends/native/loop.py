@@ -8,14 +8,14 @@ import numpy as np
 from cascade.backends.cluster.bookkeeping import note_chunk
 from cascade.backends.cluster.decodes import advance_decodes
 from cascade.backends.cluster.lifecycle import fire_timer
-from cascade.backends.cluster.state import Cluster
+from cascade.backends.cluster.state import Cluster, Worker
 from cascade.backends.cluster.steps import end_step, grow_decodes, start_step
 from cascade.backends.cluster.timers import next_timer_s
 from cascade.compiler import Record, Table, compiled, compiled_without_gil, inlined, new_table
-from cascade.estimator import attention_pairs, step_s
+from cascade.estimator import chunk_pairs, rank_s, step_s, together_s
 from cascade.kv.hbm import free_blocks
 from cascade.kv.state import HBM
-from cascade.records import NOBODY
+from cascade.records import NOBODY, Instance
 
 
 class Alarm(Record):
@@ -33,19 +33,17 @@ def new_alarms(instances: int) -> Any:
 @compiled_without_gil
 def advance(cluster: Cluster, alarms: Table[Alarm], events: int) -> None:
     """Handle this many events, or all that are left, or all that come before a watcher's pause."""
-    pause_s = cluster.recorder.pause_s
+    pause_s, ranks = cluster.recorder.pause_s, cluster.timing.ranks
     while events > 0 and cluster.clock.ended < len(cluster.requests):
         timer_s = min(next_timer_s(cluster), pause_s)
-        events = _coast(cluster, alarms, timer_s, events) - 1
+        events = (_coast(cluster, alarms, timer_s, events) if ranks == 1 else events) - 1
         now_s, number = alarms[1].at_s, alarms[1].instance
         if now_s < timer_s:
-            if cluster.workers[number].is_stepping:
-                end_step(cluster, number, now_s)
-            _set_alarm(alarms, number, _step_end_s(cluster, number) if start_step(cluster, number, now_s) else math.inf)
+            _set_alarm(alarms, number, _step(cluster, number * ranks, now_s))
         elif timer_s < pause_s:
-            number = fire_timer(cluster)
-            if number != NOBODY and alarms[len(alarms) // 2 + number].at_s == math.inf:
-                _set_alarm(alarms, number, timer_s)
+            rank = fire_timer(cluster)
+            if rank != NOBODY and alarms[len(alarms) // 2 + rank // ranks].at_s == math.inf:
+                _set_alarm(alarms, rank // ranks, timer_s)
         elif pause_s < math.inf:
             cluster.recorder.pause_s = math.inf
             return
@@ -54,17 +52,35 @@ def advance(cluster: Cluster, alarms: Table[Alarm], events: int) -> None:
 
 
 @inlined
-def _step_end_s(cluster: Cluster, number: int) -> float:
-    instance, from_s = cluster.instances[number], cluster.workers[number].compute_from_s
-    chunks, tokens, pairs = cluster.scheduler.queues[number].chunks, 0, 0.0
-    for position in range(chunks):
-        request = cluster.requests[cluster.scheduler.chunks[number, position]]
-        tokens += request.chunk_tokens
-        pairs += attention_pairs(request.computed_tokens, request.chunk_tokens)
-    end_s = from_s + step_s(cluster.timing, instance.decodes, instance.decode_context_tokens, tokens, pairs)
-    for position in range(chunks if len(cluster.events) else 0):
-        note_chunk(cluster, cluster.requests[cluster.scheduler.chunks[number, position]], from_s, end_s)
-    return end_s
+def _step(cluster: Cluster, first_rank: int, now_s: float) -> float:
+    """End the step of an instance's attention ranks, and start their next. Returns when that ends, if they have one."""
+    timing, from_s, slowest_s, most_tokens, all_tokens = cluster.timing, now_s, 0.0, 0, 0
+    for rank in range(first_rank, first_rank + timing.ranks):
+        instance, worker, tokens, pairs = cluster.instances[rank], cluster.workers[rank], 0, 0.0
+        if timing.ranks > 1 and _only_decodes(cluster, rank):
+            _decode_again(cluster, instance, worker, now_s)
+        elif timing.ranks == 1 or worker.is_stepping or instance.unfinished_requests:
+            if worker.is_stepping:
+                end_step(cluster, rank, now_s)
+            if not start_step(cluster, rank, now_s):
+                continue
+            from_s = max(from_s, worker.compute_from_s)
+            for position in range(cluster.scheduler.queues[rank].chunks):
+                request = cluster.requests[cluster.scheduler.chunks[rank, position]]
+                tokens += request.chunk_tokens
+                pairs += chunk_pairs(timing, request.computed_tokens, request.chunk_tokens)
+        else:
+            continue
+        slowest_s = max(slowest_s, rank_s(timing, instance.decodes, instance.decode_context_tokens, tokens, pairs))
+        most_tokens, all_tokens = max(most_tokens, tokens + instance.decodes), all_tokens + tokens + instance.decodes
+    if not all_tokens:
+        return math.inf
+    ends_s = from_s + together_s(timing, slowest_s, most_tokens, all_tokens)
+    for rank in range(first_rank, first_rank + timing.ranks):
+        cluster.workers[rank].compute_from_s, cluster.workers[rank].ends_s = from_s, ends_s
+        for position in range(cluster.scheduler.queues[rank].chunks if len(cluster.events) else 0):
+            note_chunk(cluster, cluster.requests[cluster.scheduler.chunks[rank, position]], from_s, ends_s)
+    return ends_s
 
 
 @inlined
@@ -76,16 +92,22 @@ def _coast(cluster: Cluster, alarms: Table[Alarm], timer_s: float, events: int) 
         number, due_s = alarms[1].instance, alarms[1].at_s
         instance, worker = cluster.instances[number], cluster.workers[number]
         while True:
-            instance.now_s = due_s
-            advance_decodes(instance, worker, cluster.timing.block_size)
-            worker.boundary_s = due_s
-            grow_decodes(cluster, instance)
+            _decode_again(cluster, instance, worker, due_s)
             due_s += step_s(cluster.timing, instance.decodes, instance.decode_context_tokens, 0, 0.0)
             events -= 1
             if not (events and due_s < alone_until_s and _only_decodes(cluster, number)):
                 break
+        worker.ends_s = due_s
         _set_alarm(alarms, number, due_s)
     return events
+
+
+@inlined
+def _decode_again(cluster: Cluster, instance: Instance, worker: Worker, now_s: float) -> None:
+    instance.now_s = now_s
+    advance_decodes(instance, worker, cluster.timing.block_size)
+    worker.boundary_s = now_s
+    grow_decodes(cluster, instance)
 
 
 @compiled

@@ -10,7 +10,7 @@ from vidur.scheduler.replica_scheduler.base_replica_scheduler import BaseReplica
 from vidur.types import EventType, ReplicaId
 
 from cascade.backends.cluster.lifecycle import fire_timer
-from cascade.backends.cluster.state import Cluster
+from cascade.backends.cluster.state import Cluster, Worker
 from cascade.backends.cluster.steps import end_step, start_step
 from cascade.backends.cluster.timers import next_timer_s
 from cascade.compiler import by_reference
@@ -44,7 +44,8 @@ class TimersDue(BaseEvent):  # type: ignore[misc]
             woken.add(int(fire_timer(shared.cluster)))
         shared.posted_s.remove(self.time)
         shared.post_next_timer()
-        replicas = [ReplicaId(number) for number in sorted(woken - {NOBODY})]
+        numbers = {rank // int(shared.cluster.timing.ranks) for rank in woken - {NOBODY}}
+        replicas = [ReplicaId(number) for number in sorted(numbers)]
         for replica in replicas:
             scheduler.get_replica_scheduler(replica).has_news = True
         return [ReplicaScheduleEvent(self.time, replica) for replica in replicas]
@@ -62,7 +63,7 @@ class Job(Request):  # type: ignore[misc]
         # One that would outgrow HBM or the context limit ends there, and is then rejected.
         outputs = min(self._ledger.output_tokens, self._ledger.room_for_tokens)
         super().__init__(float(self.record.arrival_s), int(self.record.input_tokens), int(outputs))
-        self.index, self._admissions = index, 0
+        self.index, self.rank, self._admissions = index, int(cluster.scheduler.statuses[index].instance), 0
         self._patience, self._retries = cluster.patience[index], cluster.patience[index].retries
         self._last_token_s: float | None = None
         self._max_token_gap_s = 0.0
@@ -92,17 +93,22 @@ class Job(Request):  # type: ignore[misc]
 
 
 class Step(Batch):  # type: ignore[misc]
-    def __init__(self, replica_id: ReplicaId, tokens: dict[Job, int], stall_s: float) -> None:
+    def __init__(self, replica_id: ReplicaId, tokens: dict[Job, int], workers: list[Worker], planned_s: float) -> None:
         attended = [job.num_processed_tokens + count for job, count in tokens.items()]
         super().__init__(replica_id, list(tokens), list(tokens.values()), attended)
-        self.stall_s = stall_s  # the wait for blocking restores
+        self.workers, self.planned_s = workers, planned_s
+        from_s = max(planned_s, *(worker.compute_from_s for worker in workers))
+        self.stall_s = float(from_s - planned_s)  # the wait for blocking restores
+        for worker in workers:
+            worker.compute_from_s = from_s
 
 
 class PolicyScheduler(BaseReplicaScheduler):  # type: ignore[misc]
     def __init__(self, **components: Any) -> None:
         super().__init__(**components)
         self._shared: Shared = self._config.content
-        self._cluster, self._number = self._shared.cluster, int(self._replica_id.id)
+        self._cluster, ranks = self._shared.cluster, int(self._shared.cluster.timing.ranks)
+        self._ranks = range(int(self._replica_id.id) * ranks, (int(self._replica_id.id) + 1) * ranks)
         self._jobs: dict[int, Job] = {}
         self._decodes: list[Job] = []  # in the order in which they began
         self._planned: Step | None = None
@@ -110,11 +116,13 @@ class PolicyScheduler(BaseReplicaScheduler):  # type: ignore[misc]
         self.has_news = False
 
     def is_empty(self) -> bool:
-        return not self._cluster.instances[self._number].unfinished_requests
+        return not any(self._cluster.instances[rank].unfinished_requests for rank in self._ranks)
 
     def on_batch_end(self, batch: Step) -> None:
         super().on_batch_end(batch)
-        end_step(self._cluster, self._number, batch.completed_at)
+        for rank in self._ranks:
+            if self._cluster.workers[rank].is_stepping:
+                end_step(self._cluster, rank, batch.completed_at)
         self._decodes = []
         for job in batch.requests:
             if job.is_prefill_complete and not job.is_given_up:
@@ -131,16 +139,23 @@ class PolicyScheduler(BaseReplicaScheduler):  # type: ignore[misc]
         return step
 
     def _plan(self, now_s: float) -> Step | None:
-        cluster, number, self.has_news = self._cluster, self._number, False
-        is_stepping = start_step(cluster, number, now_s)
+        cluster, self.has_news = self._cluster, False
+        tokens: dict[Job, int] = {}
+        for rank in self._ranks:
+            if start_step(cluster, rank, now_s):
+                tokens |= self._tokens_of(rank)
         self._shared.post_next_timer()
-        del self._decodes[cluster.instances[number].decodes :]  # the newest, if any were preempted
-        if not is_stepping:
-            return None
-        tokens = dict.fromkeys(self._decodes, 1)
-        for index in cluster.scheduler.chunks[number, : cluster.scheduler.queues[number].chunks].tolist():
+        self._decodes = [job for job in self._decodes if job in tokens and job.is_prefill_complete]
+        workers = [cluster.workers[rank] for rank in self._ranks]
+        return Step(self._replica_id, tokens, workers, now_s) if tokens else None
+
+    def _tokens_of(self, rank: int) -> dict[Job, int]:
+        cluster = self._cluster
+        decodes = [job for job in self._decodes if job.rank == rank]
+        tokens = dict.fromkeys(decodes[: cluster.instances[rank].decodes], 1)  # the newest may have been preempted
+        for index in cluster.scheduler.chunks[rank, : cluster.scheduler.queues[rank].chunks].tolist():
             if (job := self._jobs.get(index)) is None or job.is_given_up:
                 job = self._jobs[index] = Job(cluster, index)
             job.start_if_just_admitted()
             tokens[job] = int(job.record.chunk_tokens)
-        return Step(self._replica_id, tokens, stall_s=float(cluster.workers[number].compute_from_s - now_s))
+        return tokens

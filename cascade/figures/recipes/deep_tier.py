@@ -39,7 +39,7 @@ class DeepTier(Recipe):
             for policy in setup.policies:
                 for hit_rate, tier in cases:
                     scenario = _with_prefix_in(
-                        base.replace(policy=policy), tier, hit_rate, experiment.deployment.kv_bytes_per_token
+                        base.replace(policy=policy), tier, hit_rate, experiment.deployment.kv.stored_bytes_per_token
                     )
                     result = run_experiment(prepare(scenario), ignore_progress)
                     figures = result.requests.tail(1).select(

@@ -31,7 +31,8 @@ class FewerInstances(Recipe):
         def smaller(cluster: Scenario) -> list[tuple[Labels, Scenario]]:
             sizes = range(cluster.instances, max(0, cluster.instances - _MOST_REMOVED - 1), -1)
             return [
-                ({"instances": n, "gpus": n * cluster.tensor_parallel}, cluster.replace(instances=n)) for n in sizes
+                ({"instances": n, "gpus": cluster.replace(instances=n).gpus}, cluster.replace(instances=n))
+                for n in sizes
             ]
 
         is_reference = (pl.col("policy") == setup.baseline) & (pl.col("instances") == pl.max("instances"))

@@ -14,7 +14,7 @@ from cascade.charts.labels import ratio
 from cascade.charts.marks import Chart
 from cascade.figures.recipe import Measures, Numbers, Recipe, each, span
 from cascade.figures.setup import Setup
-from cascade.profiles.models import load_model
+from cascade.models.sources import load_model
 from cascade.traces.trace import Trace
 
 _DEPLOYMENTS, _TRACES, _SLOS = "I. Deployments", "II. Traces", "III. SLOs"
@@ -91,13 +91,17 @@ class Tables(Recipe):
 
 def _deployments(setup: Setup, experiments: dict[str, Experiment]) -> Iterator[Entry]:
     for model, experiment in experiments.items():
-        scenario, deployment, shape = experiment.scenario, experiment.deployment, load_model(model)
+        scenario, deployment, attention = (
+            experiment.scenario,
+            experiment.deployment,
+            load_model(model).groups[0].attention,
+        )
         ours = {
             "weights": deployment.weights,
             **{name: getattr(scenario, name) for name in ("kv_dtype", "hardware", "tensor_parallel")},
-            "attention": "MHA" if shape.kv_heads == shape.heads else "GQA",
+            "attention": attention.label,
             "KV bytes a token": round(deployment.kv_bytes_per_token),
-            "KV tokens in HBM": deployment.hbm_blocks * scenario.block_size,
+            "KV tokens in HBM": deployment.hbm_tokens,
         }
         reported = catalog.shipped("paper")["deployments"].get(model, {})
         yield from ((_DEPLOYMENTS, setup.model_label(model), name, reported.get(name), ours[name]) for name in ours)

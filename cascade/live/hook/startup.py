@@ -14,6 +14,7 @@ from cascade.live.hook.observer import Observer
 from cascade.live.hook.restoring import Offers, RestoringIntake
 from cascade.live.hook.tickets import Roster
 from cascade.live.seams import check_seams, check_uses, moved, warn_if_untested
+from cascade.models.sources import load_model
 from cascade.profiles.deployment import deploy
 from cascade.scenario import Scenario
 from cascade.scheduler.policies import compiled_hooks
@@ -69,9 +70,10 @@ def assemble(vllm: Any, config: Config) -> Parts:
         "max_model_len": vllm.max_model_len,
         "hbm_kv_tokens": vllm.kv_cache_manager.block_pool.get_num_free_blocks() * vllm.block_size,
     }
-    scenario = config.scenario(**settings)
+    # vLLM has checked the length already.
+    scenario = config.scenario(**settings, extended_context=True)
     if config.model:
-        scenario = scenario.replace(tensor_parallel=vllm.parallel_config.tensor_parallel_size)
+        scenario = scenario.replace(**_layout(vllm.parallel_config, scenario))
     deployment = deploy(scenario)
     if not (config.model or deployment.served_model):
         raise CascadeError(f"Beside hardware: {config.hardware}, Cascade's config needs the model. Or calibrate.")
@@ -86,6 +88,20 @@ def assemble(vllm: Any, config: Config) -> Parts:
     parts = Parts(roster, intake, VllmEngine(vllm, roster, intake, observer), observer)
     observer.start()
     return parts
+
+
+def _layout(parallel: Any, scenario: Scenario) -> dict[str, Any]:
+    """This scheduler is one data-parallel rank's, and the ranks of a model with experts step together."""
+    width = parallel.tensor_parallel_size
+    if not load_model(scenario.model).has_experts:
+        return {"tensor_parallel": width}
+    ranks = parallel.data_parallel_size
+    return {
+        "tensor_parallel": width,
+        "attention_dp": ranks,
+        "expert_parallel": width * ranks if parallel.enable_expert_parallel else 1,
+        "hbm_kv_tokens": ranks * (scenario.hbm_kv_tokens or 0),
+    }
 
 
 def _least_chunk(vllm: Any) -> int:

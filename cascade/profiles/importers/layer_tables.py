@@ -10,10 +10,12 @@ import polars as pl
 
 from cascade import storage
 from cascade.errors import CascadeError, CascadeWarning
+from cascade.models.shape import DenseShape, values_of
+from cascade.models.sources import load_model
 from cascade.profiles.hardware import Coverage
 from cascade.profiles.importers.measurements import fit_relative, read_measurements, rounded
 from cascade.profiles.layers import AttentionLine, DenseTable, HeadLine, LayerFigures, LayerProfile, MeasuredDeployment
-from cascade.profiles.models import Shard, load_model
+from cascade.profiles.shard import Shard
 
 FILES = ("dense.csv", "attention.csv", "per_sequence.csv")
 
@@ -34,7 +36,12 @@ def tensor_parallel_in_name(folder: Path) -> int | None:
 
 
 def import_layers(folder: Path, deployment: MeasuredDeployment) -> LayerProfile:
-    shard = Shard(load_model(deployment.model), deployment.tensor_parallel, deployment.weights, deployment.kv_dtype)
+    if not (shape := DenseShape.of(load_model(deployment.model))):
+        raise CascadeError(
+            f"Times by layer describe a dense model with full attention, which {deployment.model} is not. "
+            "Use a built-in GPU, or measure a server with `cascade live calibrate`."
+        )
+    shard = deployment.shard_of(shape)
     if not shard.splits_evenly:
         raise CascadeError(
             f"The attention heads of {deployment.model} do not divide among {shard.gpus} GPUs. Check --tensor-parallel."
@@ -54,12 +61,12 @@ def import_layers(folder: Path, deployment: MeasuredDeployment) -> LayerProfile:
     return LayerProfile(
         name=folder.resolve().name,
         deployment=deployment,
-        shape=shard.model,
+        shape=shape,
         figures=LayerFigures.usual_but_for({}),
         dense=DenseTable(
             **measured(dense_path),
             tokens=dense["tokens"].to_list(),
-            latency_us=[rounded(time, _DIGITS) for time in _whole_model_us(dense, shard.model.layers, dense_path)],
+            latency_us=[rounded(time, _DIGITS) for time in _whole_model_us(dense, shape.layers, dense_path)],
         ),
         head=HeadLine(**measured(head_path, fitted), base_us=base_us, sequence_us=sequence_us),
         decode_only=AttentionLine(**measured(attention_path, fitted), **_fit_attention(attention.filter(~is_mixed))),
@@ -121,10 +128,11 @@ def _attention_rows(path: Path, most_tokens: int) -> pl.DataFrame:
 def _check_is_this_model(dense: pl.DataFrame, head: pl.DataFrame, shard: Shard, complaint: str) -> None:
     """By the output head's time against the projections', which tensor parallelism and the GPU leave unchanged."""
     projections_us = [dense[name].head(4).to_numpy().min() for name in _PROJECTIONS]
-    if shard.weights != "bf16" or min(projections_us) < _BOUND_BY_WEIGHTS_US:
+    if shard.precisions.mlp != "bf16" or min(projections_us) < _BOUND_BY_WEIGHTS_US:
         return
     measured = head["lm_head"].head(4).to_numpy().min() / sum(projections_us)
-    expected = np.prod(shard.head_matrix) / sum(n * k for n, k in shard.layer_matrices)
+    (_, *parts), hidden = shard.model.groups[0], shard.model.hidden
+    expected = np.prod(shard.head_matrix) / sum(values_of(part.matrices(hidden, shard.gpus)) for part in parts)
     if not 1 / _MISMATCH < measured / expected < _MISMATCH:
         raise CascadeError(
             f"{complaint} in bf16: the output head takes {measured:.2f} times as long as a layer's projections, and "

@@ -1,6 +1,6 @@
 """Measured times: reading their tables as a script or a spreadsheet saves them, and fitting lines to them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +13,17 @@ from cascade.traces.limits import ColumnsNotFoundError, TraceError
 
 
 def read_measurements(
-    path: Path, *, texts: Sequence[str] = (), counts: Sequence[str], times: Sequence[str]
+    path: Path,
+    *,
+    texts: Sequence[str] = (),
+    counts: Sequence[str],
+    times: Sequence[str],
+    synonyms: Mapping[str, str] = {},
 ) -> pl.DataFrame:
     """Those columns, each row's `line`, and any other column as text. Counts are whole from 0, and times positive."""
     wanted = [*texts, *counts, *times]
     try:
-        table, delimiter = _read_as_text(path, wanted)
+        table, delimiter = _read_as_text(path, wanted, synonyms)
         columns = {name: Cells(table[name], table["line"]) for name in wanted}
         for cells in columns.values():
             cells.refuse(cells.values == "", lambda _: "is missing. The file may have been cut short.")
@@ -30,9 +35,9 @@ def read_measurements(
         raise error.in_file(path) from None
 
 
-def _read_as_text(path: Path, wanted: list[str]) -> tuple[pl.DataFrame, str]:
+def _read_as_text(path: Path, wanted: list[str], synonyms: Mapping[str, str]) -> tuple[pl.DataFrame, str]:
     def positions(names: list[str]) -> dict[str, int]:
-        names = ["_".join(name.lower().split()) for name in names]
+        names = [synonyms.get(name, name) for name in ("_".join(name.lower().split()) for name in names)]
         if any(names.count(name) != 1 for name in wanted):
             raise ColumnsNotFoundError(
                 f"is not the table expected. It needs the columns {', '.join(wanted)}, once each."
@@ -57,21 +62,22 @@ def _times(cells: Cells, delimiter: str) -> pl.Series:
     return times
 
 
-def fit_non_negative(terms_over_time: NDArray[np.float64]) -> list[float]:
-    """The weights that bring each row's sum closest to 1, leaving out any term that would be negative."""
+def fit_non_negative(terms_over_time: NDArray[np.float64], share: ArrayLike = 1.0) -> list[float]:
+    """The weights that bring each row's sum closest to its share, leaving out any term that would be negative."""
     kept = np.ones(terms_over_time.shape[1], bool)
     while True:
         weights = np.zeros(len(kept))
-        weights[kept] = np.linalg.lstsq(terms_over_time[:, kept], np.ones(len(terms_over_time)))[0]
+        weights[kept] = np.linalg.lstsq(terms_over_time[:, kept], np.broadcast_to(share, len(terms_over_time)))[0]
         if weights.min() >= 0:
             return [float(weight) for weight in weights]
         kept[weights.argmin()] = False
 
 
-def fit_relative(times: ArrayLike, *terms: ArrayLike) -> list[float]:
-    """A fixed cost, then a weight for each term, by least squares on relative error."""
+def fit_relative(times: ArrayLike, *terms: ArrayLike, known: ArrayLike = 0.0) -> list[float]:
+    """A fixed cost, then a weight for each term, by least squares on relative error. `known` is part of each time."""
     measured = np.asarray(times, np.float64)
-    return fit_non_negative(np.column_stack([np.ones(len(measured)), *terms]) / measured[:, None])
+    share = 1 - np.asarray(known) / measured
+    return fit_non_negative(np.column_stack([np.ones(len(measured)), *terms]) / measured[:, None], share)
 
 
 def rounded(value: float, digits: int = 3) -> float:

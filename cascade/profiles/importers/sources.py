@@ -101,7 +101,9 @@ def _measured_deployment(folder: Path, given: Mapping[str, Any], notes: list[str
     if taken := [f"--{name.replace('_', '-')} {value}" for name, value in usual.items() if name not in given]:
         notes.append(f"The tables are taken as measured with {' '.join(taken)}.")
     fields = {name: getattr(checked, name) for name in MeasuredDeployment.model_fields}
-    if checked.model not in catalog.model_names():  # so that the profile works from any folder
+    if checked.model not in catalog.model_names() and not catalog.is_hub_id(
+        checked.model
+    ):  # so that the profile works from any folder
         fields["model"] = str(Path(checked.model).expanduser().resolve())
     return MeasuredDeployment(**fields)
 

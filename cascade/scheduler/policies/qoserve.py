@@ -1,7 +1,7 @@
 """`qoserve`: QoServe's hybrid priority, its demotion, and chunks as large as the decodes' slack allows."""
 
 from cascade.compiler import compiled
-from cascade.estimator import actual_load_s, attention_pairs, step_s
+from cascade.estimator import actual_load_s, chunk_pairs, step_s
 from cascade.records import Instance, PolicyState, Request
 from cascade.scheduler.policies import edf_demote
 
@@ -29,7 +29,7 @@ def within_tpot_slack(request: Request, instance: Instance, state: PolicyState, 
     while too_large - fits > 1:
         size = (fits + too_large) // 2
         tokens = size - instance.decodes
-        pairs = attention_pairs(request.computed_tokens, tokens)
+        pairs = chunk_pairs(state, request.computed_tokens, tokens)
         if step_s(state, instance.decodes, instance.decode_context_tokens, tokens, pairs) <= _USABLE_SLACK * slack_s:
             fits = size
         else:

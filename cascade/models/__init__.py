@@ -1,0 +1,1 @@
+"""What a model is made of, whatever it runs on."""

@@ -1,0 +1,103 @@
+"""Tables of closed-loop benchmarks: each row is a deployment, a number of clients, and the mean times measured."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from cascade import catalog, locations
+from cascade.backends.experiment import Experiment, assemble, trace_of
+from cascade.errors import CascadeError
+from cascade.profiles.deployment import deploy
+from cascade.profiles.importers.measurements import read_measurements
+from cascade.profiles.overheads import Overheads
+from cascade.scenario import Scenario
+from cascade.traces.loading import load_trace
+
+SHIPPED = [locations.DATA / "measured" / f"{name}_closed_loop.csv" for name in ("vllm_llama70b", "moe")]
+
+# What a plain vLLM server is, whatever else is said of it.
+ONE_VLLM = {"instances": 1, "preset": "vllm", "dram_gb": 0, "nvme_gb": 0}
+# As in InferenceX's recipes, which the shipped points follow, and in vLLM up to 0.19.
+USUAL = {
+    **{"kv_dtype": "fp8", "chunk_size": 8192, "cudagraph_tokens": 512, "gpu_memory_utilization": 0.9},
+    **{"shortest_percent": 80, "requests_per_client": 10},
+}
+_TUNED_GRAPH_TOKENS = 2048  # in the recipes that set chunk_tokens
+_SYNONYMS = {"ttft_mean_ms": "ttft_ms", "tpot_mean_ms": "tpot_ms"}
+_LENGTHS = ("input_tokens", "output_tokens")
+_MOST_REQUESTS = 1_000_000
+
+
+def read_points(path: Path) -> pl.DataFrame:
+    return read_measurements(
+        path,
+        texts=("hardware", "model"),
+        counts=("tensor_parallel", "concurrency", *_LENGTHS),
+        times=("ttft_ms", "tpot_ms"),
+        synonyms=_SYNONYMS,
+    )
+
+
+@contextmanager
+def blaming(path: Path, point: Mapping[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    except CascadeError as error:
+        raise CascadeError(f"{path}, line {point['line']}: {error}") from None
+
+
+def is_confirmed(point: Mapping[str, Any]) -> bool:
+    """Where a table names checkpoints, a row without one matched no recipe, and its layout may be wrong."""
+    return point.get("checkpoint") != ""
+
+
+def experiment_of(scenario: Scenario, overheads: Overheads | None) -> Experiment:
+    return assemble(scenario, trace_of(scenario), deploy(scenario, overheads))
+
+
+def scenario_of(point: Mapping[str, Any], overrides: Mapping[str, Any]) -> Scenario:
+    """Any column that is named after a Scenario's field sets it. Lengths are drawn evenly, up to the stated ones."""
+    given = USUAL | recorded(point)
+    percent, per_client = (_whole(given, name) for name in ("shortest_percent", "requests_per_client"))
+    count = point["concurrency"] * per_client
+    if percent > 100 or not 0 < count <= _MOST_REQUESTS or 0 in (point[name] for name in _LENGTHS):
+        raise CascadeError(
+            "Lengths must be at least 1, shortest_percent must be at most 100, "
+            f"and a point must have 1 to {_MOST_REQUESTS:,} requests."
+        )
+    draw = np.random.default_rng(0)
+    lengths = {name: draw.integers(max(1, point[name] * percent // 100), point[name] + 1, count) for name in _LENGTHS}
+    fields = {name: value for name, value in given.items() if name in Scenario.model_fields and value is not None}
+    trace = load_trace(pl.DataFrame({"arrival_s": np.zeros(count), **lengths}))
+    most_sequences = min(point["concurrency"], _whole({**fields, **overrides}, "chunk_size"))
+    usual = {**ONE_VLLM, "prefix_caching": False, "max_batch_size": most_sequences}
+    return Scenario(**{**usual, **fields, **overrides, "trace": trace})
+
+
+def recorded(point: Mapping[str, Any]) -> dict[str, Any]:
+    """A row's cells that are not blank, with InferenceX's columns under a Scenario's names."""
+    cells = {name: value for name, value in point.items() if value != ""}
+    if cells.get("speculation", "none") not in ("none", "0") or cells.get("prefill_workers", "0") != "0":
+        raise CascadeError("Speculative decoding and disaggregation are not modelled. Leave such rows out.")
+    if cells.get("checkpoint") in catalog.model_ids():
+        cells = {"kv_dtype": None, **cells, "model": cells["checkpoint"]}
+    if "chunk_tokens" in cells:
+        cells = {"chunk_size": cells["chunk_tokens"], "cudagraph_tokens": _TUNED_GRAPH_TOKENS, **cells}
+    if "workers" in cells:
+        cells = {"instances": cells["workers"], **cells}
+    if "shortest_fraction" in cells:
+        try:
+            cells["shortest_percent"] = round(100 * float(cells["shortest_fraction"].replace(",", ".")))
+        except (ValueError, OverflowError):
+            raise CascadeError(f"shortest_fraction must be a number, not {cells['shortest_fraction']!r:.40}.") from None
+    return cells
+
+
+def _whole(given: Mapping[str, Any], name: str) -> int:
+    if not str(given[name]).isdecimal():
+        raise CascadeError(f"{name} must be a whole number, not {given[name]!r:.40}.")
+    return int(given[name])
