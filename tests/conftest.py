@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import os
 from pathlib import Path
@@ -32,6 +33,28 @@ def reference_data():
     if not (folder := os.environ.get("CASCADE_REFERENCE_DATA")):
         pytest.skip("CASCADE_REFERENCE_DATA does not point to the public traces")
     return Path(folder)
+
+
+@pytest.fixture
+def aisimulate():
+    """The folder of that package's kernel tables and model configs."""
+    try:
+        return Path(importlib.metadata.distribution("aisimulate").locate_file("aisimulate_core"))
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("AISimulate's tables are not installed; `make test-all` installs them")
+
+
+@pytest.fixture
+def config(tmp_path):
+    """Writes a config.json: Llama-3.1-8B's, or another, with changes."""
+    llama = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
+    llama |= {"num_key_value_heads": 8, "num_hidden_layers": 32, "vocab_size": 128256}
+
+    def write(base=llama, **changes):
+        (tmp_path / "config.json").write_text(json.dumps({**base, **changes}))
+        return str(tmp_path / "config.json")
+
+    return write
 
 
 @pytest.fixture

@@ -131,3 +131,36 @@ def random_case_with_clients(seed, policy, folder, count=30):
             changes["load"] = load = rng.choice([0.5, 1, 3])
             changes["run_s"] = rng.choice([None, rng.uniform(0.7, 1.7) * rows[-1]["timestamp"] / load])
     return rows, scenario.replace(**changes)
+
+
+SMALL = {"num_hidden_layers": 4, "hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 4}
+SMALL |= {"intermediate_size": 4096, "vocab_size": 32_000, "num_experts": 16, "num_experts_per_tok": 2}
+LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+LINEAR = {f"linear_{key}": 4 for key in ("num_key_heads", "num_value_heads", "conv_kernel_dim")}
+FAMILIES = {  # with windows and states so small that these short prompts outgrow them
+    "experts": {},
+    "windowed": {"sliding_window": 40, "sliding_window_pattern": 2},
+    "latent": LATENT,
+    "sparse": {**LATENT, "index_topk": 64, "index_n_heads": 32, "index_head_dim": 128},
+    "hybrid": {**LINEAR, "linear_key_head_dim": 64, "linear_value_head_dim": 64, "full_attention_interval": 2},
+}
+
+
+def small_model(family, folder):
+    (path := folder / f"{family}.json").write_text(json.dumps({**SMALL, **FAMILIES[family]}))
+    return path
+
+
+def random_case_with_groups(seed, policy, folder, count=40):
+    """The same with each family of model, attention ranks, and vLLM's overheads and asynchronous scheduling."""
+    rng = random.Random(f"groups {seed}")
+    rows, scenario = random_case(rng.randrange(10**6), policy, folder, count)
+    ranks, model = rng.choice([1, 2, 2]), small_model(rng.choice(list(FAMILIES)), folder)
+    changes = {"model": model, "attention_dp": ranks, "tensor_parallel": rng.choice([1, 2]), "expert_parallel": ranks}
+    changes |= {"async_scheduling": rng.random() < 0.6, "serving_overheads": rng.random() < 0.5}
+    changes |= {"cudagraph_tokens": rng.choice([0, 8, 512]), "hbm_kv_tokens": scenario.hbm_kv_tokens * ranks * 3 // 2}
+    changes |= {"instances": rng.randint(1, 2), "dram_gb": scenario.dram_gb / 20, "nvme_gb": scenario.nvme_gb / 20}
+    changes |= {name: getattr(scenario, name) / 30 for name in ("dram_gb_per_s", "nvme_gb_per_s")}
+    if rng.random() < 0.3:
+        changes |= {"timeout_s": rng.choice([0.013, 0.031, 0.07]), "retries": rng.choice([0, 2])}
+    return rows, scenario.replace(**changes)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from reference_cache import Hbm, Link, Node, Tier, Transfer, transfer_s
 from reference_clients import Clients
 from reference_policy import POLICIES, Timing
-from reference_records import Machine
+from reference_records import Machine, resumable_blocks
 
 RESUMING = 0
 
@@ -19,9 +19,15 @@ RESUMING = 0
 class Reference:
     def __init__(self, rows, scenario, deployment):
         def link(speed):
-            return Link(speed.overhead_s, speed.seconds_per_byte * deployment.kv_bytes_per_token)
+            read_s = speed.seconds_per_byte * kv.bytes_per_token
+            # A block is written with the recurrent state, and with what the windows hold of it.
+            state_bytes = kv.recurrent_bytes + kv.window_bytes_per_token * min(kv.window_tokens, self.size)
+            write_s = read_s + speed.seconds_per_byte * state_bytes / self.size
+            return Link(speed.overhead_s, read_s, speed.overhead_s - speed.state_s, write_s)
 
-        self.scenario, self.size, self.now = scenario, scenario.block_size, 0.0
+        self.kv = kv = deployment.kv
+        self.scenario, self.size, self.now, self.overheads = scenario, kv.block_size, 0.0, deployment.overheads
+        ranks = scenario.instances * scenario.attention_dp
         self.timing = Timing(deployment.step_times, scenario, deployment.hbm_blocks * self.size)
         self.believed = replace(self.timing, bias=scenario.estimator_bias)
         self.seen = Counter()  # which of the rarer turns a run took
@@ -35,7 +41,7 @@ class Reference:
                 link(deployment.nvme_link),
                 link(deployment.remote_link),
             )
-            for _ in range(math.ceil(scenario.instances / deployment.instances_per_node))
+            for _ in range(math.ceil(ranks / deployment.instances_per_node))
         ]
         self.machines = [
             Machine(
@@ -43,9 +49,11 @@ class Reference:
                 self.nodes[index // deployment.instances_per_node],
                 Hbm(deployment.hbm_blocks),
                 link(deployment.dram_link),
+                scenario.attention_dp,
             )
-            for index in range(scenario.instances)
+            for index in range(ranks)
         ]
+        self.resumable = resumable_blocks(rows, self.size) if kv.state_bytes else None
 
     def run(self):
         while True:
@@ -61,16 +69,21 @@ class Reference:
             self.now = at
             handle(subject)
 
+    def ranks_with(self, machine):
+        width = self.scenario.attention_dp
+        return [other for other in self.machines if other.index // width == machine.index // width]
+
     def wake(self, machine):
         if machine.due_s == math.inf:
-            machine.due_s = self.now
+            for rank in self.ranks_with(machine):
+                rank.due_s = self.now
 
     # Arrival and restores
 
     def arrive(self, job):
         slo = self.scenario.slo[job.class_name]
         job.deadline_s, job.tpot_target_s = self.now + slo.ttft_s, slo.tpot_s
-        if job.input_tokens > self.timing.hbm_tokens or job.input_tokens >= self.scenario.max_model_len:
+        if job.input_tokens > self.longest_context or job.input_tokens >= self.scenario.max_model_len:
             job.phase = "rejected"
             return
         machine = job.machine = self.route(job)
@@ -98,7 +111,24 @@ class Reference:
         return self.policy.route(job, hbm_hits)
 
     def held(self, tier, job):
-        return tier.held(job.path[: (job.prefill_tokens - 1) // self.size]) * self.size
+        blocks = tier.held(job.path[: (job.prefill_tokens - 1) // self.size])
+        if self.resumable and isinstance(tier, Hbm):
+            with_state = job.input_tokens // self.size if job.token_times else self.resumable[job.index]
+            self.seen["KV without a state"] += with_state < blocks
+            blocks = min(blocks, with_state)
+        return blocks * self.size
+
+    def state_blocks(self, tokens):
+        size = self.kv.recurrent_bytes + self.kv.window_bytes_per_token * min(tokens, self.kv.window_tokens)
+        return math.ceil(size / (self.size * self.kv.bytes_per_token))
+
+    def own_blocks(self, job):
+        state = self.state_blocks(job.input_tokens + job.output_tokens)
+        return self.blocks_for(job.prefill_tokens) - len(job.hashed) + state
+
+    @property
+    def longest_context(self):
+        return self.timing.hbm_tokens - self.state_blocks(math.inf) * self.size
 
     def sources(self, job, hbm_tokens):
         """For each cached block past HBM, by its end: the links that it must cross, in order."""
@@ -138,6 +168,19 @@ class Reference:
             machine.node.dram.store(job.path, 0)
             if len(sources[job.computed]) > 1:
                 job.phase, self.hops[job] = "staging", self.read_nvme(job, sources)
+        if job.phase == "waiting" and not job.preemptions:
+            self.join(job)
+
+    def join(self, job):
+        """First the front end, and then the step that was planned without it."""
+        at = job.arrival_s + self.overheads.request_s + self.overheads.prompt_token_s * job.input_tokens
+        if at <= self.now and self.scenario.async_scheduling and not job.has_sat_out and job.machine.ends_s > self.now:
+            at, job.has_sat_out = math.nextafter(job.machine.ends_s, math.inf), True
+            self.seen["sat out a step"] += 1
+        if at > self.now:
+            job.phase, self.hops[job] = "joining", Transfer(None, at, at)
+        else:
+            job.phase, job.has_sat_out = "waiting", False
 
     def read_nvme(self, job, sources):
         """Note the early hops of the blocks within the job's limit, and start the first."""
@@ -156,13 +199,15 @@ class Reference:
         del self.hops[job]
         if job.phase == "loading":
             self.start_prefilling(job, self.now)
+        elif job.phase == "joining":
+            self.join(job)
         elif job.remote_tokens:
             self.hops[job], job.remote_tokens = machine.node.remote_link.carry(self.now, job.remote_tokens), 0
             return
         else:
             added = machine.node.keep(job.path, max(job.staged) // self.size, self.size, self.now)
-            machine.link.carry(self.now, added - len(job.staged) * self.size)
-            job.phase = "waiting"
+            machine.link.write(self.now, added - len(job.staged) * self.size)
+            self.join(job)
         self.wake(machine)
 
     def start_prefilling(self, job, at):
@@ -170,7 +215,7 @@ class Reference:
         job.machine.hbm.store(job.hashed, job.computed // self.size)
 
     def write_through(self, job, path, tokens):
-        job.machine.link.carry(self.now, job.machine.node.keep(path, tokens // self.size, self.size, self.now))
+        job.machine.link.write(self.now, job.machine.node.keep(path, tokens // self.size, self.size, self.now))
 
     # Ranks and tiers
 
@@ -199,7 +244,7 @@ class Reference:
     def fits_among(self, job, others):
         batch = [job, *others, *job.machine.decodes]
         shared = {block for member in batch for block in member.hashed}
-        owned = sum(self.blocks_for(member.prefill_tokens) - len(member.hashed) for member in batch)
+        owned = sum(map(self.own_blocks, batch))
         return len(batch) <= self.scenario.max_batch_size and len(shared) + owned <= job.machine.hbm.capacity
 
     def in_eviction_order(self, prefills):
@@ -211,6 +256,9 @@ class Reference:
         del hbm.owned[job]
         hbm.store(job.hashed, 0)
         hbm.store(path, tokens // self.size)
+        if tokens >= self.size:
+            state = [("state", job.index, at) for at in range(self.state_blocks(job.input_tokens + job.output_tokens))]
+            hbm.store(state, len(state))
         hbm.trim()
         job.admitted = False
 
@@ -226,8 +274,11 @@ class Reference:
             tokens = job.hbm_tokens
         elif machine.node.dram.capacity:
             blocks, link = tokens // self.size, machine.link
-            moved = (2 * blocks - machine.node.dram.held(job.path[:blocks])) * self.size
-            round_trip_s = max(0, link.free_at_s - self.now) + 2 * link.overhead_s + moved * link.seconds_per_token
+            unwritten = (blocks - machine.node.dram.held(job.path[:blocks])) * self.size
+            round_trip_s = (
+                max(0, link.free_at_s - self.now) + link.write_overhead_s + unwritten * link.write_s_per_token
+            )
+            round_trip_s += link.overhead_s + blocks * self.size * link.seconds_per_token
             spills = self.policy.spills(job, round_trip_s, machine.contexts, self.now)
             self.seen["spill" if spills else "no spill"] += 1
             if spills:
@@ -264,7 +315,7 @@ class Reference:
         machine, hbm = job.machine, job.machine.hbm
         job.admitted, job.admitted_s, job.hbm_tokens = True, self.now, self.held(hbm, job)
         hbm.pins.update(job.hashed)
-        hbm.owned[job] = self.blocks_for(job.prefill_tokens) - len(job.hashed)
+        hbm.owned[job] = self.own_blocks(job)
         for block in job.path[len(job.hashed) :]:
             hbm.blocks.pop(block, None)
         hbm.trim()
@@ -296,7 +347,7 @@ class Reference:
         if chunk := machine.chunks.pop(job, 0):
             job.furthest = max(job.furthest, job.computed + chunk)
             self.seen["aborted in mid-step"] += 1
-        if (hop := self.hops.pop(job, None)) and self.stages:
+        if (hop := self.hops.pop(job, None)) and self.stages and hop.link:
             self.seen["aborted in mid-transfer" if hop.starts_s < self.now else "aborted before its transfer"] += 1
             self.seen["transfer moved up"] += hop.link.give_back(hop, self.now, self.hops.values())
         if job.admitted:
@@ -311,7 +362,20 @@ class Reference:
     # Steps
 
     def step(self, machine):
-        self.end_step(machine)
+        ranks = self.ranks_with(machine)
+        for rank in ranks:
+            self.end_step(rank)
+        for rank in ranks:
+            self.plan(rank)
+        batches = [(rank.contexts, [(job.computed, tokens) for job, tokens in rank.chunks.items()]) for rank in ranks]
+        batches = [batch for batch in batches if any(batch)]
+        self.seen["ranks of unequal work"] += len(batches) > 1
+        from_s = max(rank.compute_from_s for rank in ranks)
+        ends_s = from_s + self.timing.together(batches) if batches else math.inf
+        for rank in ranks:
+            rank.due_s, rank.compute_from_s, rank.ends_s = ends_s, from_s, ends_s if batches else self.now
+
+    def plan(self, machine):
         machine.compute_from_s = self.now
         victims = self.grow_decodes(machine)
         for victim in victims:
@@ -321,9 +385,6 @@ class Reference:
             if job.admitted or job.tier == 2:
                 self.review(job, reviewed)
         self.fill_chunk(machine, reviewed, may_admit=not victims)
-        chunks = [(job.computed, tokens) for job, tokens in machine.chunks.items()]
-        is_idle = not chunks and not machine.decodes
-        machine.due_s = math.inf if is_idle else machine.compute_from_s + self.timing.step(machine.contexts, chunks)
 
     def next_in_line(self, machine, reviewed, may_admit):
         def first(jobs):
@@ -343,7 +404,7 @@ class Reference:
         if job and tier2 and room:
             if machine.credit < room:
                 machine.credit += self.scenario.tier2_share * room
-            present = [other for other in tier2 if other.phase != "staging"]
+            present = [other for other in tier2 if other.phase not in ("staging", "joining")]
             if machine.credit >= room and present and job.tier != RESUMING:
                 job = on_credit = min(present, key=lambda other: other.rank)
         while job and room:
@@ -385,7 +446,7 @@ class Reference:
         job.token_times.append(self.now)
         if len(job.token_times) == job.output_tokens:
             job.phase = "finished"
-        elif job.prefill_tokens > self.timing.hbm_tokens or job.prefill_tokens >= self.scenario.max_model_len:
+        elif job.prefill_tokens > self.longest_context or job.prefill_tokens >= self.scenario.max_model_len:
             job.phase = "rejected"
             self.seen["outgrown"] += 1
         else:

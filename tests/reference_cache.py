@@ -56,7 +56,13 @@ class Transfer:
 class Link:
     overhead_s: float
     seconds_per_token: float
+    write_overhead_s: float
+    write_s_per_token: float
     free_at_s: float = 0.0
+
+    def write(self, now, tokens):
+        if tokens > 0:
+            self.free_at_s = max(self.free_at_s, now) + (self.write_overhead_s + tokens * self.write_s_per_token)
 
     def carry(self, now, tokens):
         if tokens <= 0:
@@ -104,5 +110,5 @@ class Node:
                 spilled += self.nvme.store(prefix, len(prefix))
         while len(self.nvme.blocks) > self.nvme.capacity:
             self.nvme.blocks.popitem(last=False)
-        self.nvme_link.carry(now, spilled * block_size)
+        self.nvme_link.write(now, spilled * block_size)
         return added * block_size

@@ -58,7 +58,7 @@ class Clients:
         rows, copy = self.trace_rows, len(self.turns) // len(self.trace_rows)
         longest_s = math.inf if self.scenario.max_gap_s is None else self.scenario.max_gap_s
         sessions, by_id = {}, {}
-        for row, call in zip(rows, make_calls(rows, self.scenario.block_size, copy), strict=True):
+        for row, call in zip(rows, make_calls(rows, self.servers.size, copy), strict=True):
             logged_s = row["timestamp"] - rows[0]["timestamp"]
             session = sessions.setdefault(row["session"] if self.plays_sessions else call, Session(logged_s))
             waits_for = [by_id[chat_id] for chat_id in row["waits_for"]] if self.plays_sessions else []
@@ -165,7 +165,7 @@ def as_row(turn):
     return {
         "arrival_s": turn.due_s,
         "end_s": turn.ended_s,
-        "instance": job.machine.index if times else None,
+        "instance": job.machine.index // job.machine.ranks if times else None,
         "budget_s": job.budget_s if times else None,
         "ttft_s": times[0] - turn.due_s if times else None,
         "tpot_s": sum(gaps) / len(gaps) if gaps else None,

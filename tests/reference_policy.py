@@ -21,21 +21,38 @@ class Timing:
     bias: float = 1.0
 
     def step(self, contexts, chunks):
-        """`contexts` of the decodes, and the (context, tokens) of each prefill chunk."""
-        terms = self.step_times.mixed if chunks else self.step_times.decode_only
-        tokens = sum(new for _, new in chunks)
-        return self.bias * (
-            self.step_times.by_tokens_s[len(contexts) + tokens]
+        """As a policy predicts it, with the same decodes on any other ranks."""
+        return self.together([(contexts, chunks), *[(contexts, [])] * (self.step_times.ranks - 1)], slowest_of=1)
+
+    def together(self, batches, slowest_of=None):
+        """Each rank's batch is the contexts of its decodes, and the (context, tokens) of each prefill chunk."""
+        times, tokens = self.step_times, [len(contexts) + sum(new for _, new in chunks) for contexts, chunks in batches]
+        seconds = max(self.alone(*batch) for batch in batches[:slowest_of]) + times.experts_s[sum(tokens)]
+        return self.bias * max(seconds, times.launch_floor_s * (max(tokens) > times.graph_tokens))
+
+    def alone(self, contexts, chunks):
+        times, tokens = self.step_times, sum(new for _, new in chunks)
+        terms, window = times.mixed if chunks else times.decode_only, times.window
+        pairs = sum(new * (context + new / 2) + times.reread_pairs * max(0, context) for context, new in chunks)
+        return (
+            times.by_tokens_s[len(contexts) + tokens]
             + terms.base_s
             + terms.decode_sequence_s * len(contexts)
             + terms.decode_context_s * sum(contexts)
             + terms.prefill_token_s * tokens
-            + terms.prefill_pair_s * sum(new * (context + new / 2) for context, new in chunks)
+            + terms.prefill_pair_s * pairs
+            + window.decode_context_s * min(sum(contexts), window.tokens * len(contexts))
+            + window.prefill_pair_s * min(pairs, window.tokens * tokens)
         )
 
     def actual(self, tokens, reused, contexts, chunk_size=None):
-        chunk = max(1, (chunk_size or self.scenario.chunk_size) - len(contexts))
-        return sum(self.step(contexts, [(done, min(chunk, tokens - done))]) for done in range(reused, tokens, chunk))
+        chunk, times = max(1, (chunk_size or self.scenario.chunk_size) - len(contexts)), self.step_times
+        chunks = [(done, min(chunk, tokens - done)) for done in range(reused, tokens, chunk)]
+        if (times.window.tokens or times.reread_pairs or times.launch_floor_s) and (
+            whole := (tokens - reused) // chunk
+        ):
+            chunks[:whole] = [(sum(done for done, _ in chunks[:whole]) // whole, chunk)] * whole
+        return sum(self.step(contexts, [each]) for each in chunks)
 
     def guarded(self, tokens, reused, contexts):
         decodes = self.scenario.max_batch_size - 1
@@ -72,13 +89,15 @@ class Fcfs:
     def by_load(self, job, hbm_hits):
         """Besides, a machine that is far busier than the lightest would slow so many of the job's steps."""
         times = self.timing.step_times
-        token_s = times.by_tokens_s[-1] / (len(times.by_tokens_s) - 1) + times.mixed.prefill_token_s
+        token_s = (times.by_tokens_s[-1] + times.experts_s[-1]) / (
+            len(times.by_tokens_s) - 1
+        ) + times.mixed.prefill_token_s
 
         def load_s(machine):
             terms = times.decode_only
             added_s = sum(terms.decode_sequence_s + terms.decode_context_s * one.input_tokens for one in machine.jobs)
             if (ahead := len(machine.jobs) - self.scenario.max_batch_size) >= 0:  # it would wait for a slot
-                added_s += times.by_tokens_s[1] * (ahead + 1) / self.scenario.max_batch_size
+                added_s += (times.by_tokens_s[1] + times.experts_s[1]) * (ahead + 1) / self.scenario.max_batch_size
             return added_s + token_s * len(machine.jobs)
 
         def cost(machine):
@@ -269,7 +288,7 @@ class CascadePlus(Cascade):
         return chosen
 
     def hbm_share(self, machine, more_tokens):
-        held = (machine.hbm.capacity - machine.hbm.free()) * self.scenario.block_size
+        held = (machine.hbm.capacity - machine.hbm.free()) * (self.timing.hbm_tokens // machine.hbm.capacity)
         return (held + more_tokens) / self.timing.hbm_tokens
 
     def lets_in(self, job):

@@ -35,6 +35,7 @@ class Job(Call):
     admitted: bool = False
     admitted_s: float | None = None
     protected: bool = False
+    has_sat_out: bool = False
     was_in_tier2: bool = False
     shed: bool = False
     computed: int = 0
@@ -60,10 +61,12 @@ class Machine:
     node: Node
     hbm: Hbm
     link: Link
+    ranks: int  # of its instance
     jobs: list = field(default_factory=list)
     decodes: list = field(default_factory=list)
     chunks: dict = field(default_factory=dict)
     due_s: float = math.inf
+    ends_s: float = 0.0
     compute_from_s: float = 0.0
     credit: float = 0.0
     routed: int = 0
@@ -81,7 +84,7 @@ class Machine:
             moving = "preempt" if job.preemptions else "restore"
             if job.phase in ("staging", "loading"):
                 job.parts[moving] += until - now
-            elif job.phase == "waiting":
+            elif job.phase in ("waiting", "joining"):
                 job.parts["preempt" if job.preemptions else "queue"] += until - now
             else:
                 loaded = min(until, max(now, job.loaded_s))
@@ -96,6 +99,17 @@ class Machine:
         """The tokens that it has yet to prefill."""
         counted = [job for job in self.jobs if job.phase != "decoding" and job not in leaving_out]
         return sum(job.prefill_tokens - job.computed for job in counted)
+
+
+def resumable_blocks(rows, size):
+    """For each row, the longest prefix of its prompt at whose end an earlier row has left a state."""
+    with_kv, with_state, resumable = {()}, {()}, []
+    for call in make_calls(rows, HASH_BLOCK, 0):
+        prefixes = [tuple(call.hashed[:count]) for count in range(len(call.hashed), -1, -1)]
+        resumable.append(len(next(prefix for prefix in prefixes if prefix in with_state)) * HASH_BLOCK // size)
+        with_state |= {prefixes[0], next(prefix for prefix in prefixes if prefix in with_kv)}
+        with_kv |= {*prefixes, *(tuple(call.final_path[: count + 1]) for count in range(len(call.final_path)))}
+    return resumable
 
 
 def make_calls(rows, size, copy):

@@ -4,7 +4,7 @@ from collections import Counter
 
 import polars as pl
 import pytest
-from random_cases import ignoring_caveats, random_case, random_case_with_clients
+from random_cases import ignoring_caveats, random_case, random_case_with_clients, random_case_with_groups
 from reference import Reference
 
 import cascade
@@ -79,3 +79,10 @@ def test_so_it_does_on_sessions_and_on_clients_that_give_up(tmp_path):
     """The policies take turns, since these mechanisms are the same under all of them."""
     turns = enumerate(list(BUILT_IN_POLICIES) * FEWEST_CASES)
     check_until_all_occurred((random_case_with_clients(*turn, tmp_path) for turn in turns), 100, WITH_CLIENTS)
+
+
+def test_so_it_does_on_every_family_of_model_with_ranks_that_step_together(tmp_path):
+    turns = enumerate(list(BUILT_IN_POLICIES) * FEWEST_CASES)
+    mechanisms = {"KV without a state", "sat out a step", "ranks of unequal work", "aborted while joining"}
+    mechanisms |= {"nvme hit", "partial restore", "spill", "evicted while decoding", "outgrown"}
+    check_until_all_occurred((random_case_with_groups(*turn, tmp_path) for turn in turns), 100, mechanisms)

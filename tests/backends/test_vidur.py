@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from polars.testing import assert_frame_equal
-from random_cases import ignoring_caveats, random_case, random_case_with_clients
+from random_cases import FAMILIES, ignoring_caveats, random_case, random_case_with_clients, random_case_with_groups
 from stock_vidur import run_on_stock_vidur
 
 import cascade
@@ -67,6 +67,13 @@ def test_the_backends_agree_on_sessions_and_on_clients_that_give_up(tmp_path):
     for count in ("timed_out", "retries", "wasted_tokens"):
         assert sum(summary[count] > 0 for summary in summaries) >= 5
     assert sum(summary["violations_by_cause"]["unsent"] > 0 for summary in summaries) >= 2
+
+
+@needs_vidur
+def test_the_backends_agree_on_every_family_of_model_with_ranks_that_step_together(tmp_path):
+    cases = [random_case_with_groups(seed, policy, tmp_path)[1] for seed, policy in enumerate(3 * POLICIES, 500)]
+    assert sum("rank" in check_agreement(scenario).requests.columns for scenario in cases) >= 10
+    assert len({scenario.model for scenario in cases}) == len(FAMILIES)
 
 
 def check_overloaded_window(scenario):

@@ -17,6 +17,7 @@ from cascade.estimator import step_s
 from cascade.profiles.deployment import deploy, load_profile
 from cascade.profiles.hardware import HardwareProfile
 from cascade.profiles.layers import LayerProfile
+from cascade.profiles.overheads import fitted_overheads
 from cascade.profiles.server import ServerProfile
 
 FORMATS = Path(__file__).parents[1] / "formats" / "v1"
@@ -69,7 +70,7 @@ def test_a_step_is_the_sum_of_its_layers(imported, tables):
 
     def by_hand(tokens, decodes, attention_us):
         layer = 436 + 2 * 3 + 4 + 2 + 8 * tokens / 10 + attention_us
-        return 32 * layer + (7 + 5 + 2 * tokens / 10) + (1070 + 2 * decodes) + 30 * decodes
+        return 32 * layer + (7 + 5 + 2 * tokens / 10) + 1070 + max(2, fitted_overheads().sequence_s * 1e6) * decodes
 
     assert step_us(hardware, 8, 8000, 0, 0.0) == pytest.approx(by_hand(8, 8, 10 + 4 + 32), rel=1e-4)
     mixed_us = 12 + 0.02 * 200 + 1e-4 * 200 * 1100 + 8 + 80
@@ -81,7 +82,8 @@ def test_a_folders_name_gives_its_parallelism_and_all_reduces_are_added(imported
     peers = saved("peers.json", nvbandwidth(device_to_device_memcpy_write_ce=[["N/A", "40.0"], ["42.0", "N/A"]]))
     hardware = imported(tables.rename(tables.with_name("gpu-tp4")), peers, "--model", "llama3.1-8b")
     assert cascade.Scenario(hardware=hardware).tensor_parallel == 4
-    assert step_us(hardware, 100, 0, 0, 0.0) - alone_us == pytest.approx(64 * (20 + 1.5 * 100 * 4096 * 2 / 41e3))
+    all_reduces_us, logits_us = 64 * (6 * 20 + 1.5 * 100 * 4096 * 2 / 41e3), 0.75 * 100 * 128_256 * 2 / 41e3
+    assert step_us(hardware, 100, 0, 0, 0.0) - alone_us == pytest.approx(all_reduces_us + logits_us)
     assert {"all_reduce_overhead_s", "hbm_gb"} <= set(assumed := deploy(cascade.Scenario(hardware=hardware)).assumed)
     assert "all_reduce_gb_per_s" not in assumed
 

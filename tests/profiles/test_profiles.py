@@ -4,41 +4,21 @@ import json
 import numpy as np
 import polars as pl
 import pytest
-from cascade.profiles.models import ModelShape, Shard, load_model
 
 import cascade
 from cascade import catalog, locations
 from cascade.profiles.deployment import deploy, load_profile
 from cascade.profiles.hardware import to_json
 from cascade.profiles.importers import aiconfigurator
-from cascade.profiles.step_times import SEQUENCE_OVERHEAD_S
-
-LLAMA_8B = {
-    "model_type": "llama",
-    "hidden_act": "silu",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "num_hidden_layers": 32,
-    "vocab_size": 128256,
-    "max_position_embeddings": 131072,
-}
-
-
-@pytest.fixture
-def config(tmp_path):
-    def write(base=LLAMA_8B, **changes):
-        (tmp_path / "config.json").write_text(json.dumps({**base, **changes}))
-        return str(tmp_path / "config.json")
-
-    return write
+from cascade.profiles.overheads import SEQUENCE_OVERHEAD_S
 
 
 def deployed(**fields):
     return deploy(cascade.Scenario(**fields))
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("aisimulate")
 @pytest.mark.parametrize("name", catalog.hardware_names())
 def test_a_shipped_profile_is_what_the_importer_makes(name):
     shipped = (locations.DATA / "hardware" / f"{name}.json").read_text()
@@ -61,7 +41,9 @@ def test_decode_attention_follows_the_rows_that_were_measured():
 
 def test_every_shipped_pairing_runs_or_says_that_it_does_not_fit():
     refused = set()
-    for hardware, model, gpus in itertools.product(catalog.hardware_names(), catalog.model_names(), (1, 2, 4, 8)):
+    for hardware, model, gpus in itertools.product(
+        ("gb200", "b200", "h200", "h100"), catalog.model_names(), (1, 2, 4, 8)
+    ):
         try:
             times = deployed(hardware=hardware, model=model, tensor_parallel=gpus).step_times.by_tokens_s
         except cascade.CascadeError as error:
@@ -86,13 +68,6 @@ def test_kv_bytes(fields, kv_bytes):
     assert deployed(**fields).kv_bytes_per_token == kv_bytes
 
 
-@pytest.mark.parametrize(
-    ("model", "billions"), [("llama3.1-8b", 8.03), ("llama3-70b", 70.55), ("llama3-405b", 405.9), ("qwen3-32b", 32.76)]
-)
-def test_shapes_give_the_known_parameter_counts(model, billions):
-    assert Shard(load_model(model), 1, "bf16", "bf16").weight_bytes / 2e9 == pytest.approx(billions, rel=0.002)
-
-
 def test_nodes_and_provenance():
     assert [deployed(tensor_parallel=gpus).instances_per_node for gpus in (1, 4, 8)] == [4, 1, 1]
     assert deployed(tensor_parallel=8).dram_blocks == 2 * 864 * 10**9 // 1_310_720 // 16
@@ -102,40 +77,14 @@ def test_nodes_and_provenance():
     assert "nvme_gb_per_s" not in deployed(nvme_gb_per_s=3).assumed
 
 
-def test_a_config_json_equals_the_shipped_model(config):
-    assert load_model(config()) == load_model("llama3.1-8b")
-    assert load_model(config(sliding_window=4096, use_sliding_window=False)) == load_model("llama3.1-8b")
-    assert load_model(config({"text_config": LLAMA_8B})) == load_model("llama3.1-8b")
-
-
 def test_a_small_model_off_the_measured_grid(config):
     path = config({"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_layer": 12, "vocab_size": 50257})
-    assert load_model(path) == ModelShape(12, 768, 3072, 12, 12, 64, 50257, gated_mlp=False)
     small, large = (deployed(model=model, tensor_parallel=1).step_times for model in (path, "llama3.1-8b"))
     assert 0 < small.by_tokens_s[512] < large.by_tokens_s[512] / 4
 
 
 def test_kv_heads_are_copied_when_there_are_more_gpus(config):
     assert deployed(model=config(num_key_value_heads=2), tensor_parallel=8).kv_bytes_per_token == 2 * 32 * 8 * 128
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"num_local_experts": 8}, "MoE"),
-        ({"kv_lora_rank": 512}, "MLA"),
-        ({"sliding_window": 4096}, "sliding window"),
-        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding window"),
-        ({"layer_types": ["full_attention", "mamba"]}, "other than full attention"),
-        ({"model_type": "bert", "hidden_act": "gelu"}, "not a decoder"),
-        ({"num_hidden_layers": None}, "has no num_hidden_layers"),
-        ({"hidden_size": "wide"}, "hidden_size must be a positive whole number"),
-        ({"num_key_value_heads": 5}, "cannot share"),
-    ],
-)
-def test_an_architecture_that_is_not_modelled_is_refused(config, changes, message):
-    with pytest.raises(cascade.CascadeError, match=message):
-        load_model(config(**changes))
 
 
 @pytest.mark.parametrize(

@@ -9,27 +9,69 @@ from typer.testing import CliRunner
 
 import cascade
 from cascade.cli.app import app
-from cascade.runs.validation import SHIPPED_POINTS
+from cascade.models.sources import load_model
+from cascade.profiles.overheads import Overheads, fitted_overheads, overheads_without, shipped_fit
+from cascade.runs.fitting import Benchmarks
+from cascade.runs.points import SHIPPED
 
 ROWS = [(0.0, 900, 20), (0.01, 3000, 40), (0.02, 500, 1), (0.5, 2000, 30)]
 SERVER = {"hardware": "h100", "model": "llama3.1-8b"}
-AS_VALIDATED = {"tensor_parallel": 1, "weights": "bf16", "kv_dtype": "bf16", "chunk_size": 2048, "policy": "fcfs"}
+AS_VALIDATED = {"tensor_parallel": 1, "weights": "bf16", "kv_dtype": "bf16", "chunk_size": 2048, "preset": "vllm"}
 POINTS_HEADER = "hardware,model,tensor_parallel,concurrency,input_tokens,output_tokens,ttft_ms,tpot_ms"
 
 
-def test_the_closed_loop_points_are_within_their_targets():
-    (points,) = cascade.validate(SHIPPED_POINTS).summary
+@pytest.fixture(scope="module")
+def shipped():
+    return cascade.validate(*SHIPPED).summary
+
+
+def test_the_llama_points_are_within_their_targets(shipped):
+    points = shipped[0]
     assert points["rows"] == 165
-    assert points["tpot_median_absolute_error"] <= 0.07
+    assert points["tpot_median_absolute_error"] <= 0.06
     assert points["tpot_p90_absolute_error"] <= 0.20
+    assert points["ttft_median_absolute_error"] <= 0.15
+    assert abs(points["ttft_median_signed_error"]) <= 0.08
+
+
+def test_the_points_of_models_with_experts_are_within_their_targets(shipped):
+    points = shipped[1]
+    assert [model["rows"] for model in points["by_model"]] == [151, 68, 99]
+    assert points["tpot_median_absolute_error"] <= 0.15
+    assert max(model["tpot_median_absolute_error"] for model in points["by_model"]) <= 0.25
+    assert points["ttft_median_absolute_error"] <= 0.30
+
+
+def test_the_errors_that_results_quote_are_those_of_today_with_each_model_left_out(shipped):
+    """If this fails, the step times have changed: run `make fit`."""
+    groups = [group for points in shipped for group in points["by_model_and_hardware"]]
+    for group, quoted in zip(groups, shipped_fit()["errors"], strict=True):
+        for name in ("model", "hardware", "ttft_median_absolute_error", "tpot_median_signed_error"):
+            assert group[name] == pytest.approx(quoted[name], abs=0.001)
+    assert overheads_without(load_model("meta-llama/Llama-3.1-70B")) != fitted_overheads()
+    assert overheads_without(load_model("Qwen/Qwen3-32B")) == fitted_overheads()
+
+
+@pytest.mark.slow
+def test_the_fit_finds_the_overheads_that_made_the_measurements():
+    benchmarks, truth = Benchmarks(), Overheads(0.02, 1e-6, 8e-5, 0.3, 2e-5)
+    is_used = (pl.col("hardware") == "b300") | ((pl.col("model") == "llama3-70b") & (pl.col("hardware") == "h100"))
+    rows = benchmarks.table.with_row_index().filter(is_used)["index"]
+    for name, times_s in zip(("ttft", "tpot"), benchmarks.simulated_s(truth, rows).T, strict=True):
+        column = benchmarks.table[f"measured_{name}_s"].scatter(rows, times_s)
+        benchmarks.table = benchmarks.table.with_columns(column)
+    fitted = benchmarks.fit(is_used)
+    assert fitted[2:] == pytest.approx(truth[2:], rel=0.15)  # the front end's two can stand in for each other
+    errors = benchmarks.simulated_s(fitted, rows) / benchmarks.simulated_s(truth, rows) - 1
+    assert abs(errors).mean() < 0.02
 
 
 @pytest.mark.parametrize("name", ["rtx4090-llama3.1-8b", "rtxpro6000-qwen3-32b-tp2"])
 def test_a_run_of_real_requests_is_within_its_targets(reference_data, name):
     (run,) = cascade.validate(reference_data / "measured" / name).summary
     assert run["rows"] == 300
-    assert max(abs(run["ttft_mean_error"]), abs(run["ttft_p99_error"])) <= 0.03  # the target is 8%
-    assert abs(run["tpot_mean_error"]) <= 0.02  # the target is 4%
+    assert max(abs(run["ttft_mean_error"]), abs(run["ttft_p99_error"])) <= 0.03
+    assert abs(run["tpot_mean_error"]) <= 0.02
 
 
 @pytest.fixture
@@ -116,13 +158,13 @@ def test_a_folder_brings_its_own_times_by_layer_and_its_rows_need_no_order(tmp_p
 
 
 def test_a_point_is_its_clients_mean_and_columns_set_fields(tmp_path, play):
-    fields = {"model": "llama3.1-8b", "hardware": "h200", "tensor_parallel": 2, "policy": "fcfs", "concurrency": 3}
-    means = play(*[(0, 700, 30)] * 6, **fields, chunk_size=256).summary
+    fields = {"model": "llama3.1-8b", "hardware": "h200", "tensor_parallel": 2, "preset": "vllm", "concurrency": 3}
+    means = play(*[(0, 700, 30)] * 6, **fields, chunk_size=256, kv_dtype="fp8").summary
     row = f"h200,llama3.1-8b,2,3,700,30,{1250 * means['ttft_mean_s']},{1250 * means['tpot_mean_s']},256,100,2"
     (path := tmp_path / "mine.csv").write_text(
         f"{POINTS_HEADER},chunk_size,shortest_percent,requests_per_client\n{row}"
     )
-    assert check_is_a_fifth_too_fast(cascade.validate(path)) == "Not recorded, and so assumed: kv_dtype fp8."
+    assert "assumed: kv_dtype fp8, cudagraph_tokens 512" in check_is_a_fifth_too_fast(cascade.validate(path))
 
     command = ["validate", str(path), "--json", "--out", str(tmp_path / "out")]
     printed = json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)

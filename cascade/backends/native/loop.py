@@ -54,33 +54,41 @@ def advance(cluster: Cluster, alarms: Table[Alarm], events: int) -> None:
 @inlined
 def _step(cluster: Cluster, first_rank: int, now_s: float) -> float:
     """End the step of an instance's attention ranks, and start their next. Returns when that ends, if they have one."""
-    timing, from_s, slowest_s, most_tokens, all_tokens = cluster.timing, now_s, 0.0, 0, 0
-    for rank in range(first_rank, first_rank + timing.ranks):
-        instance, worker, tokens, pairs = cluster.instances[rank], cluster.workers[rank], 0, 0.0
+    timing, ranks = cluster.timing, range(first_rank, first_rank + cluster.timing.ranks)
+    for rank in ranks:
         if timing.ranks > 1 and _only_decodes(cluster, rank):
-            _decode_again(cluster, instance, worker, now_s)
-        elif timing.ranks == 1 or worker.is_stepping or instance.unfinished_requests:
-            if worker.is_stepping:
-                end_step(cluster, rank, now_s)
-            if not start_step(cluster, rank, now_s):
-                continue
+            _decode_again(cluster, cluster.instances[rank], cluster.workers[rank], now_s)
+        elif cluster.workers[rank].is_stepping:
+            end_step(cluster, rank, now_s)
+
+    from_s, slowest_s, most_tokens, all_tokens = now_s, 0.0, 0, 0
+    for rank in ranks:
+        instance, worker = cluster.instances[rank], cluster.workers[rank]
+        if worker.is_stepping or (instance.unfinished_requests and start_step(cluster, rank, now_s)):
+            tokens, pairs = _prefill_work(cluster, rank)
             from_s = max(from_s, worker.compute_from_s)
-            for position in range(cluster.scheduler.queues[rank].chunks):
-                request = cluster.requests[cluster.scheduler.chunks[rank, position]]
-                tokens += request.chunk_tokens
-                pairs += chunk_pairs(timing, request.computed_tokens, request.chunk_tokens)
-        else:
-            continue
-        slowest_s = max(slowest_s, rank_s(timing, instance.decodes, instance.decode_context_tokens, tokens, pairs))
-        most_tokens, all_tokens = max(most_tokens, tokens + instance.decodes), all_tokens + tokens + instance.decodes
+            slowest_s = max(slowest_s, rank_s(timing, instance.decodes, instance.decode_context_tokens, tokens, pairs))
+            most_tokens = max(most_tokens, tokens + instance.decodes)
+            all_tokens += tokens + instance.decodes
     if not all_tokens:
         return math.inf
+
     ends_s = from_s + together_s(timing, slowest_s, most_tokens, all_tokens)
-    for rank in range(first_rank, first_rank + timing.ranks):
+    for rank in ranks:
         cluster.workers[rank].compute_from_s, cluster.workers[rank].ends_s = from_s, ends_s
         for position in range(cluster.scheduler.queues[rank].chunks if len(cluster.events) else 0):
             note_chunk(cluster, cluster.requests[cluster.scheduler.chunks[rank, position]], from_s, ends_s)
     return ends_s
+
+
+@inlined
+def _prefill_work(cluster: Cluster, rank: int) -> tuple[int, float]:
+    tokens, pairs = 0, 0.0
+    for position in range(cluster.scheduler.queues[rank].chunks):
+        request = cluster.requests[cluster.scheduler.chunks[rank, position]]
+        tokens += request.chunk_tokens
+        pairs += chunk_pairs(cluster.timing, request.computed_tokens, request.chunk_tokens)
+    return tokens, pairs
 
 
 @inlined

@@ -1,7 +1,6 @@
 """Plugging Cascade's step times and scheduler into Vidur's registries, and letting Vidur's simulator run."""
 
 import time
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,8 +15,7 @@ from cascade.backends.cluster.bookkeeping import Outcomes, outcomes_of
 from cascade.backends.cluster.clients import send_requests
 from cascade.backends.cluster.state import new_cluster
 from cascade.backends.experiment import Experiment
-from cascade.backends.vidur.replica import PolicyScheduler, Shared
-from cascade.estimator import chunk_pairs, rank_s, together_s
+from cascade.backends.vidur.replica import PolicyScheduler, Shared, batch_s
 from cascade.progress import Progress
 from cascade.scheduler.hooks import blamed
 
@@ -42,37 +40,13 @@ class _ExecutionTime(NamedTuple):
     model_time: float
 
 
-@dataclass
-class _Work:
-    """An attention rank's part of a batch."""
-
-    decodes: int = 0
-    context_tokens: int = 0
-    prefill_tokens: int = 0
-    pairs: float = 0.0
-
-
 class StepTimePredictor:
     def __init__(self, predictor_config: Plugin, **unused: Any) -> None:
         self._state = predictor_config.content
 
     def get_execution_time(self, batch: Any, pipeline_stage: int) -> _ExecutionTime:
-        state, by_rank = self._state, defaultdict[int, _Work](_Work)
-        for request, tokens in zip(batch.requests, batch.num_q_tokens, strict=True):
-            work = by_rank[getattr(request, "rank", 0)]
-            if request.is_prefill_complete:
-                work.decodes += 1
-                work.context_tokens += request.num_processed_tokens - 1  # the newest has no KV yet
-            else:
-                work.prefill_tokens += tokens
-                work.pairs += chunk_pairs(state, request.num_processed_tokens, tokens)
-        slowest_s = max(rank_s(state, *vars(work).values()) for work in by_rank.values())
-        most_tokens = max(work.decodes + work.prefill_tokens for work in by_rank.values())
-        model_s = together_s(state, slowest_s, most_tokens, sum(batch.num_q_tokens))
-        execution = _ExecutionTime(getattr(batch, "stall_s", 0.0) + model_s, model_s)
-        for worker in getattr(batch, "workers", ()):
-            worker.ends_s = batch.planned_s + execution.total_time
-        return execution
+        model_s = batch_s(self._state, batch)
+        return _ExecutionTime(getattr(batch, "stall_s", 0.0) + model_s, model_s)
 
 
 class GivenRequests(BaseRequestGenerator):  # type: ignore[misc]

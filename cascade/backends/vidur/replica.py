@@ -1,6 +1,8 @@
 """Cascade's planner as Vidur's replica scheduler. Vidur forms the batches, counts their tokens and times them."""
 
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from vidur.entities import Batch, Request
@@ -10,12 +12,13 @@ from vidur.scheduler.replica_scheduler.base_replica_scheduler import BaseReplica
 from vidur.types import EventType, ReplicaId
 
 from cascade.backends.cluster.lifecycle import fire_timer
-from cascade.backends.cluster.state import Cluster, Worker
+from cascade.backends.cluster.state import Cluster
 from cascade.backends.cluster.steps import end_step, start_step
 from cascade.backends.cluster.timers import next_timer_s
 from cascade.compiler import by_reference
+from cascade.estimator import chunk_pairs, rank_s, together_s
 from cascade.progress import Progress
-from cascade.records import NOBODY
+from cascade.records import NOBODY, PolicyState
 
 
 class Shared:
@@ -93,14 +96,36 @@ class Job(Request):  # type: ignore[misc]
 
 
 class Step(Batch):  # type: ignore[misc]
-    def __init__(self, replica_id: ReplicaId, tokens: dict[Job, int], workers: list[Worker], planned_s: float) -> None:
+    def __init__(self, replica_id: ReplicaId, tokens: dict[Job, int], stall_s: float) -> None:
         attended = [job.num_processed_tokens + count for job, count in tokens.items()]
         super().__init__(replica_id, list(tokens), list(tokens.values()), attended)
-        self.workers, self.planned_s = workers, planned_s
-        from_s = max(planned_s, *(worker.compute_from_s for worker in workers))
-        self.stall_s = float(from_s - planned_s)  # the wait for blocking restores
-        for worker in workers:
-            worker.compute_from_s = from_s
+        self.stall_s = stall_s  # the wait for blocking restores
+
+
+@dataclass
+class _Work:
+    """An attention rank's part of a batch."""
+
+    decodes: int = 0
+    context_tokens: int = 0
+    prefill_tokens: int = 0
+    pairs: float = 0.0
+
+
+def batch_s(state: PolicyState, batch: Batch) -> float:
+    """By Vidur's own counts of each request's tokens."""
+    by_rank: defaultdict[int, _Work] = defaultdict(_Work)
+    for request, tokens in zip(batch.requests, batch.num_q_tokens, strict=True):
+        work = by_rank[getattr(request, "rank", 0)]
+        if request.is_prefill_complete:
+            work.decodes += 1
+            work.context_tokens += request.num_processed_tokens - 1  # the newest has no KV yet
+        else:
+            work.prefill_tokens += tokens
+            work.pairs += chunk_pairs(state, request.num_processed_tokens, tokens)
+    slowest_s = max(rank_s(state, *vars(work).values()) for work in by_rank.values())
+    most_tokens = max(work.decodes + work.prefill_tokens for work in by_rank.values())
+    return together_s(state, slowest_s, most_tokens, sum(batch.num_q_tokens))
 
 
 class PolicyScheduler(BaseReplicaScheduler):  # type: ignore[misc]
@@ -146,8 +171,16 @@ class PolicyScheduler(BaseReplicaScheduler):  # type: ignore[misc]
                 tokens |= self._tokens_of(rank)
         self._shared.post_next_timer()
         self._decodes = [job for job in self._decodes if job in tokens and job.is_prefill_complete]
+        if not tokens:
+            return None
         workers = [cluster.workers[rank] for rank in self._ranks]
-        return Step(self._replica_id, tokens, workers, now_s) if tokens else None
+        from_s = max(worker.compute_from_s for worker in workers)
+        step = Step(self._replica_id, tokens, stall_s=float(from_s - now_s))
+        # Vidur times the step only later, and a request that arrives at this very moment has to know its end.
+        ends_s = now_s + (step.stall_s + batch_s(cluster.timing, step)) if cluster.clock.plans_ahead else now_s
+        for worker in workers:
+            worker.compute_from_s, worker.ends_s = from_s, ends_s
+        return step
 
     def _tokens_of(self, rank: int) -> dict[Job, int]:
         cluster = self._cluster

@@ -12,17 +12,13 @@ from cascade.figures.recipe import Numbers, Recipe
 from cascade.figures.runs import SERIES, Labels, over_seeds, runs, summaries
 from cascade.figures.setup import Setup
 from cascade.profiles.deployment import deploy
-from cascade.records import Instance, Offer, PolicyState, Request
 from cascade.scenario import Scenario
 from cascade.scheduler.policies import get_policy, register_policy
+from cascade.scheduler.policies.fcfs import every_hit, only_from_hbm
 
 _NVME_GB_PER_S = (0.75, 3, 12, 48)
 _TIERS = {"DRAM and NVMe": {}, "NVMe alone": {"dram_gb": 0}}
 _PREFIX_TOKENS = 8192
-
-
-def only_from_hbm(request: Request, instance: Instance, state: PolicyState, offer: Offer) -> int:
-    return 0
 
 
 class KvSize(Recipe):
@@ -39,7 +35,7 @@ class KvSize(Recipe):
             ]
 
         bounded, every, none = _policies(setup)
-        for name, hook in ((every, get_policy("fcfs").restore), (none, only_from_hbm)):
+        for name, hook in ((every, every_hit), (none, only_from_hbm)):
             register_policy(name, get_policy(bounded).replace(restore=hook))
         table = summaries(runs(setup.model_copy(update={"policies": (bounded, every, none)}), tiered))
         keys = [*SERIES, "attention", "restored_kb_a_token", "break_even_speed", "tiers", "nvme_speed"]
@@ -74,7 +70,7 @@ class KvSize(Recipe):
 
 
 def _policies(setup: Setup) -> tuple[str, str, str]:
-    return setup.subject, f"{setup.subject}, restoring everything", f"{setup.subject}, restoring nothing"
+    return setup.subject, f"{setup.subject}+restore-all", f"{setup.subject}+restore-none"
 
 
 def _attention(cluster: Scenario) -> str:

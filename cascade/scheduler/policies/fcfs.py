@@ -37,6 +37,11 @@ def every_hit(request: Request, instance: Instance, state: PolicyState, offer: O
 
 
 @compiled
+def only_from_hbm(request: Request, instance: Instance, state: PolicyState, offer: Offer) -> int:
+    return 0
+
+
+@compiled
 def always_spill(request: Request, instance: Instance, state: PolicyState, round_trip_s: float) -> bool:
     return True
 

@@ -1,7 +1,7 @@
 """`shed`: first come, first served, with Mooncake's early rejection of requests that would miss."""
 
 from cascade.compiler import compiled
-from cascade.estimator import actual_load_s, attention_pairs, prefill_s
+from cascade.estimator import actual_load_s, step_s
 from cascade.kv.links import restore_s
 from cascade.records import Instance, Offer, PolicyState, Request
 from cascade.scheduler.policies.fcfs import Policy
@@ -13,9 +13,12 @@ _SHED_OVERBOOKING = 1.02
 @compiled
 def reject_early(request: Request, instance: Instance, state: PolicyState, offer: Offer) -> bool:
     """Mooncake's two tests: the predicted TTFT is within the target, and the decodes will have room for it."""
-    backlog = instance.pending_tokens
-    queue_s = prefill_s(state, backlog, 0, instance.decodes, instance.decode_context_tokens)
-    queue_s -= state.mixed.prefill_pair_s * attention_pairs(0, backlog)  # it is many prompts, not one long one
+    decodes, context = instance.decodes, instance.decode_context_tokens
+    chunk = max(1, state.chunk_size - decodes)
+    steps, rest = divmod(instance.pending_tokens, chunk)
+    # Without attention's pairs, since the backlog is many prompts and not one long one.
+    queue_s = steps * step_s(state, decodes, context, chunk, 0.0)
+    queue_s += step_s(state, decodes, context, rest, 0.0) if rest else 0.0
     ttft_s = max(queue_s, restore_s(offer, offer.hit_tokens)) + actual_load_s(
         request, instance, state, offer.hit_tokens
     )
