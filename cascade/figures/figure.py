@@ -147,12 +147,15 @@ def _fitted(setup: Setup, recipe: Recipe) -> Setup:
 def _describe(setup: Setup, recipe: Recipe) -> dict[str, str]:
     scenario = setup.scenario(setup.models[0], setup.traces[0])
     deployment = deploy(scenario)
+    weights = " or ".join(
+        dict.fromkeys(deploy(setup.scenario(model, setup.traces[0])).weights for model in setup.models)
+    )
     changed = ", ".join(f"{name}={value}" for name, value in setup.overrides.items())
     lines = {
         "Traces": f"{_traces(setup)}.",
         "Deployment": (
             f"{', '.join(map(setup.model_label, setup.models))} on {scenario.hardware} at "
-            f"{numbers.parallelism(scenario)}, with {deployment.weights} weights, {scenario.kv_dtype} KV, "
+            f"{numbers.parallelism(scenario)}, with {weights} weights, {scenario.kv_dtype} KV, "
             f"chunks of {scenario.chunk_size} and batches of {scenario.max_batch_size}."
             + (f" Overrides: {changed}." if changed else "")
         ),

@@ -13,6 +13,11 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 import cascade.live
 from cascade import CascadeError
+from cascade.backends.experiment import policy_state
+from cascade.compiler import new_table
+from cascade.estimator import estimate_s
+from cascade.profiles.deployment import deploy
+from cascade.records import Instance, Request
 
 NO_SERVER = rig.LmCache("", 0, None)
 
@@ -41,8 +46,24 @@ def test_a_shipped_profile_serves_in_place_of_a_calibrated_one(tmp_path):
     with Core(rig.write_config(tmp_path, hardware="h100", model="llama3.1-8b")) as core:
         core.add("one", list(range(1000, 1500)))
         core.run()
-    estimate_s = cascade.live.load_decisions(tmp_path / "decisions.jsonl")["estimate_s"][0]
-    assert 0.005 < estimate_s < 0.05  # the calibrated one says 0.27 s
+    estimated_s = cascade.live.load_decisions(tmp_path / "decisions.jsonl")["estimate_s"][0]
+    assert 0.005 < estimated_s < 0.05  # the calibrated one says 0.27 s
+
+
+@pytest.mark.parametrize("model", ["openai/gpt-oss-120b", "Qwen/Qwen3-30B-A3B", "Qwen/Qwen3.5-27B"])
+def test_the_estimator_takes_a_model_by_its_id_and_agrees_with_the_simulators(tmp_path, model):
+    engine = rig.ENGINE.model_copy(update={"hbm_kv_tokens": 8192})
+    with Core(rig.write_config(tmp_path, engine, hardware="h200", model=model, preset="vllm"), engine) as core:
+        core.add("one", list(range(1000, 1500)))
+        core.run()
+    fields = {"hardware": "h200", "model": model, "preset": "vllm", "tensor_parallel": 1, **dict(engine)}
+    scenario = cascade.Scenario(**fields)
+    request, instance = (new_table(kind, 1)[0] for kind in (Request, Instance))
+    request.prefill_tokens = 500
+    expected_s = estimate_s(request, instance, policy_state(scenario, deploy(scenario)), 0)
+    assert cascade.live.load_decisions(tmp_path / "decisions.jsonl")["estimate_s"][0] == pytest.approx(
+        expected_s, rel=0.01
+    )
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,9 @@ import polars as pl
 
 from cascade.backends.experiment import policy_state
 from cascade.charts import marks
-from cascade.charts.labels import percent
 from cascade.charts.marks import Chart
 from cascade.estimator import prefill_s
-from cascade.figures.recipe import Numbers, Recipe
+from cascade.figures.recipe import Numbers, Recipe, span
 from cascade.figures.runs import SERIES, Labels, over_seeds, runs, summaries
 from cascade.figures.setup import Setup
 from cascade.profiles.deployment import deploy
@@ -24,6 +23,10 @@ _PREFIX_TOKENS = 8192
 class KvSize(Recipe):
     name = "study_kv_size"
     title = "Study. What are budget-bounded restores worth, from MHA to hybrid models?"
+
+    def adapt(self, setup: Setup) -> Setup:
+        """A restore bears on TTFT alone, and with experts the derived TPOT target would decide everything."""
+        return setup.model_copy(update={"overrides": {"slo": {"default": {"tpot_s": 1}}, **setup.overrides}})
 
     def tabulate(self, setup: Setup) -> Numbers:
         def tiered(cluster: Scenario) -> list[tuple[Labels, Scenario]]:
@@ -57,14 +60,14 @@ class KvSize(Recipe):
             .rows()
         ):
             rows = wide.filter(model=model)
-            gains = (
-                f"{_points(rows.filter(tiers=tiers).select(pl.col(every) - pl.col(bounded)).to_series())} with {tiers}"
+            by_tiers = (
+                f"{_points(rows.filter(tiers=tiers).select(pl.col(bounded) - pl.col(every)).to_series())} with {tiers}"
                 for tiers in _TIERS
             )
             sentences.append(
-                f"{model} ({attention}, {size:g} kB a token, quicker to restore than to recompute above {speed:g} "
-                f"GB/s): against restoring everything, the bound takes away {', and '.join(gains)}. Restoring nothing "
-                f"has up to {percent(rows[none].max())} violations, and the bound up to {percent(rows[bounded].max())}."  # type: ignore[arg-type]
+                f"{model} ({attention}) restores {size:g} kB a token, which beats recomputing above {speed:g} GB/s. "
+                f"Against restoring everything, the bound changes violations by {', and by '.join(by_tiers)}; against "
+                f"restoring nothing, by {_points(rows[bounded] - rows[none])}."
             )
         return " ".join(sentences)
 
@@ -91,5 +94,4 @@ def _restoring(cluster: Scenario) -> Labels:
 
 
 def _points(differences: pl.Series) -> str:
-    ends = dict.fromkeys(f"{round(100 * end, 1) + 0:.1f}" for end in differences.sort().gather([0, -1]))
-    return f"{' to '.join(ends)} points of violations"
+    return f"{span(differences, lambda share: f'{round(100 * share, 1) + 0:+.1f}'.replace('-', '−'))} points"
