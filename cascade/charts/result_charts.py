@@ -145,7 +145,7 @@ def _panel(check: Check, metric: str) -> alt.LayerChart:
     ).filter(pl.col("measured") > 0, pl.col("simulated") > 0)
     both = [*times["measured"], *times["simulated"]] or [1.0]
     ends = [min(both) / 1.15, max(both) * 1.15]
-    is_wide = ends[1] > 30 * ends[0]
+    is_wide = ends[1] > 100 * ends[0]
     scale = alt.Scale(type="log" if is_wide else "linear", domain=ends, nice=False, zero=False)
     ticks: dict[str, Any] = {"values": [10.0**power for power in range(-6, 7)]} if is_wide else {"tickCount": 6}
     axis = alt.Axis(format=",.6~g", **ticks)

@@ -1,5 +1,6 @@
 """Tables of closed-loop benchmarks: each row is a deployment, a number of clients, and the mean times measured."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -80,7 +81,11 @@ def scenario_of(point: Mapping[str, Any], overrides: Mapping[str, Any]) -> Scena
 
 def recorded(point: Mapping[str, Any]) -> dict[str, Any]:
     """A row's cells that are not blank, with InferenceX's columns under a Scenario's names."""
-    cells = {name: value for name, value in point.items() if value != ""}
+    # pandas writes the whole numbers of a column that has blanks as 2048.0.
+    cells = {
+        name: re.sub(r"^(\d+)\.0$", r"\1", cell) if isinstance(cell, str) else cell for name, cell in point.items()
+    }
+    cells = {name: cell for name, cell in cells.items() if cell != ""}
     if cells.get("speculation", "none") not in ("none", "0") or cells.get("prefill_workers", "0") != "0":
         raise CascadeError("Speculative decoding and disaggregation are not modelled. Leave such rows out.")
     if cells.get("checkpoint") in catalog.model_ids():

@@ -60,8 +60,8 @@ def test_a_report_covers_the_papers_three_models_unless_told_otherwise():
         (task,) = plan([name], parameters)
         return (notebook_parameters(task.notebook) | task.parameters)["models"]
 
-    on_one_model = [name for name in NAMES if models(name) != ["qwen2.5-72b-mha", "llama3-70b", "llama3-405b"]]
-    assert on_one_model == ["study_sensitivity", "study_tenants"]
+    with_their_own = [name for name in NAMES if models(name) != ["qwen2.5-72b-mha", "llama3-70b", "llama3-405b"]]
+    assert with_their_own == ["study_kv_size", "study_sensitivity", "study_tenants"]
     assert models("capacity", models="qwen3-32b") == ["qwen3-32b"]
 
 
@@ -159,3 +159,10 @@ def test_a_study_takes_the_users_own_file_and_other_models_and_policies(name, ow
     clusters_listed = set(pl.read_csv(tmp_path / f"{name}.csv").select("model", "trace").rows())
     assert clusters_listed == {("qwen3-32b", "trace.csv"), ("llama3-70b", "trace.csv")}
     assert "cascade-plus" in study.conclusion
+
+
+def test_the_study_of_kv_size_sets_the_bound_between_restoring_everything_and_nothing():
+    table = cascade.Figure("study_kv_size", **SMALL, policies="cascade").table
+    assert table.select("attention", "restored_kb_a_token").unique().rows() == [("GQA", 164)]
+    hit_rates = dict(table.filter(tiers="NVMe alone", nvme_speed="0.75").select("policy", "prefix_hit_rate").rows())
+    assert hit_rates["cascade+restore-none"] <= hit_rates["cascade"] < hit_rates["cascade+restore-all"]

@@ -12,7 +12,7 @@ from cascade.cli.app import app
 from cascade.models.sources import load_model
 from cascade.profiles.overheads import Overheads, fitted_overheads, overheads_without, shipped_fit
 from cascade.runs.fitting import Benchmarks
-from cascade.runs.points import SHIPPED
+from cascade.runs.points import SHIPPED, scenario_of
 
 ROWS = [(0.0, 900, 20), (0.01, 3000, 40), (0.02, 500, 1), (0.5, 2000, 30)]
 SERVER = {"hardware": "h100", "model": "llama3.1-8b"}
@@ -171,6 +171,16 @@ def test_a_point_is_its_clients_mean_and_columns_set_fields(tmp_path, play):
     assert printed == json.loads((tmp_path / "out" / "validation.json").read_text())["sources"]
     assert pl.read_parquet(tmp_path / "out" / "validation.parquet").equals(cascade.validate(path).table)
     assert b"Simulated TPOT (ms)" in (tmp_path / "out" / "validation.svg").read_bytes()
+
+
+def test_inferencexs_columns_set_their_fields_as_pandas_saves_them():
+    point = {"model": "moonshotai/Kimi-K2.5", "hardware": "b200", "tensor_parallel": 4, "concurrency": 8}
+    point |= {"input_tokens": 100, "output_tokens": 10, "shortest_fraction": "1.0", "workers": "2", "kv_dtype": ""}
+    scenario = scenario_of({**point, "chunk_tokens": "2048.0", "checkpoint": "nvidia/Kimi-K2.5-NVFP4"}, {})
+    assert (scenario.model, scenario.kv_dtype, scenario.instances) == ("nvidia/Kimi-K2.5-NVFP4", "fp8", 2)
+    assert (scenario.chunk_size, scenario.cudagraph_tokens, scenario.trace.input_tokens.min()) == (2048, 2048, 100)
+    with pytest.raises(cascade.CascadeError, match="Speculative decoding"):
+        scenario_of({**point, "speculation": "2"}, {})
 
 
 @pytest.mark.parametrize(
