@@ -33,6 +33,12 @@ _WEIGHTS = {
     **dict.fromkeys(("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16"), "int4"),
     **{"fp8": "fp8", "mxfp4": "mxfp4", "modelopt_fp4": "nvfp4", "modelopt": None, "compressed-tensors": None},
 }
+_OTHERS = (
+    *("data-parallel-size", "enable-expert-parallel", "max-model-len", "gpu-memory-utilization", "kv-cache-dtype"),
+    *("kv-cache-memory-bytes", "kv-offloading-size"),
+)
+_STARTS_SERVER = re.compile(r"serve|.*\.api_server|.*vllm-openai(:.*)?")  # the last is Docker's image
+_ENDS_COMMAND = ("|", "||", "&", "&&", ";", "#")
 _EXAMPLE = '"vllm serve Qwen/Qwen3-32B --tensor-parallel-size 2"'
 
 
@@ -97,19 +103,25 @@ def _layout(flags: "_Flags", fields: Mapping[str, Any]) -> dict[str, Any]:
     return layout
 
 
+def _spelt_out(name: str) -> str:
+    """vLLM takes the start of a flag for the flag."""
+    whole = [flag for flag in (*_COUNTS, *_SWITCHES, *_REFUSED, *_OTHERS) if flag.startswith(name)]
+    return whole[0] if len(whole) == 1 and "-" in name else name
+
+
 class _Flags(dict[str, Any]):
     """Each flag's value, or True. Reading one takes it out, which leaves those that are ignored."""
 
     def __init__(self, command: str) -> None:
         try:
-            words = shlex.split(re.sub(r"\\\s*\n", " ", command), comments=True)
+            words = shlex.split(re.sub(r"^\s*#.*|\\\s*\n", " ", command, flags=re.MULTILINE))
         except ValueError as error:
             raise CascadeError(f"Cannot read the vLLM command: {error}. Check its quotes.") from None
-        start = next((at for at, word in enumerate(words) if word == "serve" or word.endswith(".api_server")), None)
+        start = next((at for at, word in enumerate(words) if _STARTS_SERVER.fullmatch(word)), None)
         if start is None:
             raise CascadeError(f"That is not a vLLM command. Give one like {_EXAMPLE}, in quotes.")
         self.variables = [word.partition("=")[0] for word in words[:start] if re.match(r"VLLM_\w+=", word)]
-        self._read(itertools.takewhile(lambda word: not re.match(r"\d?[<>&|;]", word), words[start + 1 :]))
+        self._read(itertools.takewhile(lambda word: word not in _ENDS_COMMAND, words[start + 1 :]))
         if "config" in self:
             self._read_beneath(str(self.pop("config")))
         stretchers = [name for name in self if name.startswith(("hf-overrides", "rope-scaling"))]
@@ -123,9 +135,9 @@ class _Flags(dict[str, Any]):
         for word in words:
             if re.match(r"--?[a-zA-Z]", word):
                 flag, has_value, value = word.partition("=")
-                name = _SHORT.get(flag, flag.lstrip("-").replace("_", "-"))
+                name = _SHORT.get(flag) or _spelt_out(flag.lstrip("-").replace("_", "-"))
                 self[name] = value if has_value else True
-            elif self.get(name, True) is True:
+            elif self.get(name, True) is True and word != "serve":
                 self[name] = word
 
     def _read_beneath(self, path: str) -> None:

@@ -11,6 +11,7 @@ deepseek: *usual
 deepseek_v2: *usual
 deepseek_v3: *usual
 deepseek_v32: *usual
+ernie4_5: {tie_word_embeddings: true}
 exaone: *usual
 exaone4: *usual
 glm: *usual
@@ -21,6 +22,8 @@ glm_moe_dsa: *usual
 gpt_oss: *usual
 granite: *usual
 granitemoe: *usual
+helium: *usual
+hunyuan_v1_dense: *usual
 internlm: *usual
 internlm2: *usual
 internlm3: *usual
@@ -40,6 +43,7 @@ phimoe: *usual
 seed_oss: *usual
 solar: *usual
 stablelm: *usual
+telechat2: *usual
 xverse: *usual
 yi: *usual
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from reference_cache import Hbm, Link, Node, Tier, Transfer, transfer_s
 from reference_clients import Clients
 from reference_policy import POLICIES, Timing
-from reference_records import Machine, resumable_blocks
+from reference_records import Machine, run_ends
 
 RESUMING = 0
 
@@ -53,7 +53,7 @@ class Reference:
             )
             for index in range(ranks)
         ]
-        self.resumable = resumable_blocks(rows, self.size) if kv.state_bytes else None
+        self.run_ends = run_ends(rows, self.size) if kv.state_bytes else None
 
     def run(self):
         while True:
@@ -112,11 +112,21 @@ class Reference:
 
     def held(self, tier, job):
         blocks = tier.held(job.path[: (job.prefill_tokens - 1) // self.size])
-        if self.resumable and isinstance(tier, Hbm):
-            with_state = job.input_tokens // self.size if job.token_times else self.resumable[job.index]
-            self.seen["KV without a state"] += with_state < blocks
+        if self.kv.state_bytes and isinstance(tier, Hbm):
+            self.seen["KV without a state"] += (with_state := self.with_state(tier, job)) < blocks
             blocks = min(blocks, with_state)
         return blocks * self.size
+
+    def shared_held(self, hbm, job):
+        return hbm.held([block for block in job.hashed if block not in job.own_blocks])
+
+    def with_state(self, hbm, job):
+        ends = range(1, self.shared_held(hbm, job) + 1)
+        return max((blocks for blocks in ends if hbm.has_state(job.hashed[blocks - 1])), default=0)
+
+    def keep_state(self, job, blocks):
+        if blocks and self.kv.state_bytes:
+            job.machine.hbm.keep_state(job.hashed[blocks - 1], self.state_blocks(job.input_tokens + job.output_tokens))
 
     def state_blocks(self, tokens):
         size = self.kv.recurrent_bytes + self.kv.window_bytes_per_token * min(tokens, self.kv.window_tokens)
@@ -256,9 +266,6 @@ class Reference:
         del hbm.owned[job]
         hbm.store(job.hashed, 0)
         hbm.store(path, tokens // self.size)
-        if tokens >= self.size:
-            state = [("state", job.index, at) for at in range(self.state_blocks(job.input_tokens + job.output_tokens))]
-            hbm.store(state, len(state))
         hbm.trim()
         job.admitted = False
 
@@ -314,6 +321,13 @@ class Reference:
     def admit(self, job):
         machine, hbm = job.machine, job.machine.hbm
         job.admitted, job.admitted_s, job.hbm_tokens = True, self.now, self.held(hbm, job)
+        if self.kv.state_bytes:
+            with_state, with_kv = self.with_state(hbm, job), self.shared_held(hbm, job)
+            self.seen["state evicted before its KV"] += (
+                with_state < with_kv and job.hashed[with_kv - 1] in hbm.had_states
+            )
+            self.keep_state(job, with_state)
+            job.junction = with_kv if with_state < with_kv and job.hashed[with_kv - 1] in self.run_ends else 0
         hbm.pins.update(job.hashed)
         hbm.owned[job] = self.own_blocks(job)
         for block in job.path[len(job.hashed) :]:
@@ -437,6 +451,9 @@ class Reference:
             machine.hbm.store(job.hashed, job.computed // self.size)
             if job.computed == job.prefill_tokens:
                 self.write_through(job, job.path, job.computed)
+                self.keep_state(job, job.junction)
+                self.keep_state(job, len(job.hashed))
+                machine.hbm.trim()
                 job.phase = "decoding"
                 machine.decodes.append(job)
                 self.emit_token(job)

@@ -35,6 +35,19 @@ class Hbm(Tier):
         super().__init__(capacity)
         self.pins = Counter()  # hashed prompt blocks of admitted requests, computed or not
         self.owned = Counter()  # by request: its other blocks
+        self.had_states = set()
+
+    def has_state(self, block):
+        return ("state", block, 0) in self.blocks
+
+    def parts_of_state(self, block):
+        return [part for part in self.blocks if part[:2] == ("state", block)]
+
+    def keep_state(self, block, size):
+        """As it is at the end of this block."""
+        self.had_states.add(block)
+        parts = self.parts_of_state(block) or [("state", block, at) for at in range(size)]
+        self.store(parts, len(parts))
 
     def free(self):
         return self.capacity - len(self.pins) - self.owned.total()
@@ -42,7 +55,8 @@ class Hbm(Tier):
     def trim(self):
         unpinned = [block for block in self.blocks if block not in self.pins]
         for block in unpinned[: max(0, len(unpinned) - self.free())]:
-            del self.blocks[block]
+            for part in self.parts_of_state(block[1]) if block[0] == "state" else [block]:
+                del self.blocks[part]
 
 
 @dataclass

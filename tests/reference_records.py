@@ -1,7 +1,7 @@
 """The reference simulator's requests and machines, and how it reads them from a trace's raw rows."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from reference_cache import Hbm, Link, Node
@@ -39,6 +39,7 @@ class Job(Call):
     was_in_tier2: bool = False
     shed: bool = False
     computed: int = 0
+    junction: int = 0
     furthest: int = 0
     preemptions: int = 0
     budget_s: float | None = None
@@ -101,15 +102,20 @@ class Machine:
         return sum(job.prefill_tokens - job.computed for job in counted)
 
 
-def resumable_blocks(rows, size):
-    """For each row, the longest prefix of its prompt at whose end an earlier row has left a state."""
-    with_kv, with_state, resumable = {()}, {()}, []
-    for call in make_calls(rows, HASH_BLOCK, 0):
-        prefixes = [tuple(call.hashed[:count]) for count in range(len(call.hashed), -1, -1)]
-        resumable.append(len(next(prefix for prefix in prefixes if prefix in with_state)) * HASH_BLOCK // size)
-        with_state |= {prefixes[0], next(prefix for prefix in prefixes if prefix in with_kv)}
-        with_kv |= {*prefixes, *(tuple(call.final_path[: count + 1]) for count in range(len(call.final_path)))}
-    return resumable
+def run_ends(rows, size):
+    """The blocks at which prompts part ways, or at which one or its reply ends: the only places for a state."""
+    paths = list(zip(make_calls(rows, HASH_BLOCK, 0), make_calls(rows, size, 0), strict=True))
+    following = defaultdict(set)
+    for fine, _ in paths:
+        for path in (fine.hashed, [block for block in fine.final_path if block[0] != "own"]):
+            for block, after in zip(path, [*path[1:], None], strict=False):
+                following[block] |= {after, "end"} if after is None else {after}
+    return {
+        call.hashed[(at + 1) * HASH_BLOCK // size - 1]
+        for fine, call in paths
+        for at, block in enumerate(fine.hashed)
+        if len(following[block]) > 1 and (at + 1) * HASH_BLOCK >= size
+    }
 
 
 def make_calls(rows, size, copy):

@@ -85,6 +85,20 @@ def test_each_flag_sets_its_field(flags, fields):
     assert {name: getattr(scenario, name) for name in fields} == fields
 
 
+@pytest.mark.filterwarnings("ignore:The simulation ignores")
+@pytest.mark.parametrize(
+    "command",
+    [
+        "vllm serve Qwen/Qwen3-8B --api-key <KEY> -tp 2",
+        'vllm serve Qwen/Qwen3-8B --chat-template "<s>" --api-key a#b -tp 2 | tee -tp 9',
+        "# it's ours\nvllm serve Qwen/Qwen3-8B --tensor-parallel 2  # was -tp 4",
+        "docker run --gpus all -p 8000:8000 vllm/vllm-openai:latest --model Qwen/Qwen3-8B -tp 2",
+    ],
+)
+def test_no_flag_is_lost_to_the_words_around_it(command):
+    assert from_vllm(command).tensor_parallel == 2
+
+
 def test_a_config_file_lies_beneath_the_flags(saved):
     path = saved("model: Qwen/Qwen3-8B\ntensor_parallel_size: 4\nmax-num-seqs: 8\nenforce-eager: true", "vllm.yaml")
     scenario = from_vllm(f"vllm serve --config {path} -tp 2")
@@ -103,7 +117,7 @@ def test_a_config_file_lies_beneath_the_flags(saved):
         ("vllm serve --port 8000", "names no model"),
         ("vllm serve 'Qwen", "Check its quotes"),
         (f"vllm serve {QWEN} -tp $TP", "--tensor-parallel-size needs a whole number, not '.TP'"),
-        (f"vllm serve {QWEN} -pp 2", "does not model vLLM's --pipeline-parallel-size"),
+        (f"vllm serve {QWEN} --pipeline-parallel 2", "does not model vLLM's --pipeline-parallel-size"),
         (f"vllm serve {QWEN} --dtype float32", "no step times for --dtype 'float32'"),
         (f"vllm serve {QWEN} -q gguf", "no step times for --quantization 'gguf'"),
     ],

@@ -114,6 +114,12 @@ def _long_prompts(experiment: Experiment) -> str | None:
         bound, remedy = "an instance's HBM", "Raise tensor_parallel, or choose a model with a smaller KV cache"
     else:
         bound, remedy = "max_model_len", f"If the model allows it, set --max-model-len {tokens.max()}"
+        model = experiment.deployment.model
+        if model and model.longest_tokens and model.longest_tokens < tokens.max():
+            remedy = (
+                f"The model reaches {model.longest_tokens:,}. If you stretch its rotary embedding, "
+                f"set --extended-context --max-model-len {tokens.max()}"
+            )
     ends_sessions = ", and each ends its session" if experiment.sessions else ""
     return (
         f"{share:.0%} of the trace's requests are longer than {bound} allows, which is {limit:,} tokens. "

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cascade.charts.labels import assumptions, cluster_name, trace_name
+from cascade.charts.labels import assumptions, cluster_name, settings_label, trace_name
 from cascade.charts.tables import Page, Row
 from cascade.result import ANSWERS, CapacityRecord
 
@@ -43,7 +43,7 @@ def page_of_capacity(plan: CapacityRecord) -> Page:
             *row("  for a million good tokens", "cost_per_million_tokens", "{:.3g}"),
         ],
     ]
-    cluster = cluster_name(scenario, provenance)
+    cluster = cluster_name(scenario, provenance) + settings_label(scenario, provenance)
     heading = [
         trace_name(provenance["trace"], provenance["stand_in"], scenario),
         cluster if plan.find == "instances" else f"{scenario.instances} × {cluster}",

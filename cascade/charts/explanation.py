@@ -87,6 +87,7 @@ def _pages(explanation: Explanation) -> list[Page]:
         return Row(label, ["–" if one.request[key] is None else show(one.request[key]) for one in both])
 
     parts = {"queue": "queue_s", "restore": "restore_s", "preemption": "preempt_s", "prefill": "prefill_s"}
+    ranks = [row("  attention rank", "rank", str)] if "rank" in request else []
     sections = [
         [Row("Verdict", [f"missed: {one.request['cause']}" if one.request["cause"] else "met" for one in both])],
         [
@@ -94,7 +95,7 @@ def _pages(explanation: Explanation) -> list[Page]:
             row("TTFT", "ttft_s"),
             *(row(f"  {name}", key) for name, key in parts.items()),
         ],
-        [row("TPOT", "tpot_s"), row("Instance", "instance", str)],
+        [row("TPOT", "tpot_s"), row("Instance", "instance", str), *ranks],
         [row(f"Tokens from {tier}", f"{tier.lower()}_tokens", count) for tier in ("HBM", "DRAM", "NVMe")],
     ]
     size = f"{request['input_tokens']:,} tokens in and {request['output_tokens']:,} out"

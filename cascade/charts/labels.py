@@ -64,6 +64,14 @@ def parallelism(scenario: Scenario) -> str:
     )
 
 
+def settings_label(scenario: Scenario, provenance: dict[str, Any]) -> str:
+    """To follow a cluster's name. A measured server's settings are its own."""
+    if {"live", "served_model"} & provenance.keys():
+        return ""
+    preset = ", vLLM's defaults" if scenario.preset == "vllm" else ""
+    return f", {parallelism(scenario)}, {provenance['weights']} weights, {scenario.kv_dtype} KV{preset}"
+
+
 def deployment_label(result: RunRecord) -> str:
     if "live" in result.provenance:
         return printable(f"{result.provenance['live']['model']}, measured on a running vLLM")

@@ -11,9 +11,9 @@ from cascade.charts.labels import (
     deployment_label,
     duration,
     index,
-    parallelism,
     percent,
     ratio,
+    settings_label,
     trace_label,
 )
 from cascade.charts.tables import Page, Row
@@ -35,10 +35,6 @@ def page_of(results: Sequence[RunRecord]) -> Page:
     return Page(_heading(results[0]), policies, _sections(results), _notes(results))
 
 
-def _is_served(result: RunRecord) -> bool:
-    return bool({"live", "served_model"} & result.provenance.keys())
-
-
 def _heading(result: RunRecord) -> list[str]:
     scenario, summary = result.scenario, result.summary
     if scenario.arrivals == "sessions":
@@ -50,11 +46,9 @@ def _heading(result: RunRecord) -> list[str]:
     else:
         load = f"at {summary['requests'] / summary['window_s']:,.3g} a second"
         load += f" (load {scenario.load:g})" if scenario.load else ""
-    precision = f", {parallelism(scenario)}, {result.provenance['weights']} weights, {scenario.kv_dtype} KV"
-    precision += ", vLLM's defaults" if scenario.preset == "vllm" else ""
     return [
         f"{trace_label(result)}: {summary['requests']:,} requests {load}",
-        deployment_label(result) + ("" if _is_served(result) else precision),
+        deployment_label(result) + settings_label(scenario, result.provenance),
     ]
 
 

@@ -75,7 +75,7 @@ def _page(timeline: SessionTimeline) -> Page:
     sections = [
         [
             row("Turns", pl.len(), count),
-            row("  routed to another instance", pl.sum("moved"), count),
+            row("  routed to another instance or rank", pl.sum("moved"), count),
             row("  within SLO", pl.mean("met_slo"), percent),
         ],
         [

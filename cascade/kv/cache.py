@@ -108,7 +108,7 @@ def evict_oldest(kv: KvManager, cache: Cache) -> tuple[int, int]:
     index = copies[cache.ring].newer
     copy = copies[index]
     had, excess = copy.blocks, excess_blocks(cache)
-    if excess >= had:
+    if excess >= had or 0 < kv.settings.to_state <= index:  # a part of a state is of no use
         leave_ring(copies, cache, index)
         copy.blocks = 0
         following = copies[copy.newer]

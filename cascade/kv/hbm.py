@@ -2,6 +2,7 @@
 
 from cascade.compiler import compiled, inlined
 from cascade.kv.cache import copy_of, join_ring, leave_ring, store, trim
+from cascade.kv.checkpoints import take_up_state
 from cascade.kv.index import held_tokens
 from cascade.kv.state import HBM, Cache, Claim, KvManager
 from cascade.traces.prefix_tree import NO_RUN
@@ -50,6 +51,8 @@ def reserve(kv: KvManager, claim: Claim, tokens: int) -> None:
     """Take room for a whole prefill, which must be free, and note how much of it is already there."""
     hbm = hbm_of(kv, claim)
     claim.hbm_tokens = held_tokens(kv, hbm, claim, tokens)
+    if kv.settings.to_state:
+        take_up_state(kv, hbm, claim)
     run_index = claim.own_run
     while run_index != NO_RUN:
         index = copy_of(kv, hbm, run_index)
@@ -77,13 +80,6 @@ def mark_computed(kv: KvManager, claim: Claim, tokens: int) -> None:
         run_index = run.parent
 
 
-@inlined
-def keep_state(kv: KvManager, claim: Claim, prompt_tokens: int) -> None:
-    """Once its prompt is computed, a preempted request can resume from the end of that."""
-    if kv.settings.keeps_prefixes:
-        claim.hbm_reach_blocks = max(claim.hbm_reach_blocks, prompt_tokens // kv.settings.block_size)
-
-
 @compiled
 def release(kv: KvManager, claim: Claim, reserved_tokens: int, last_run: int, computed_tokens: int) -> None:
     """Give back a request's room. What it computed stays cached, along the path that ends in `last_run`."""
@@ -96,8 +92,6 @@ def release(kv: KvManager, claim: Claim, reserved_tokens: int, last_run: int, co
             join_ring(kv.copies, hbm, index)
         run_index = kv.runs[run_index].parent
     store(kv, hbm, last_run, computed_tokens // kv.settings.block_size)
-    if claim.state_blocks and computed_tokens >= kv.settings.block_size:
-        store(kv, hbm, claim.state_run, claim.state_blocks)
     trim(kv, hbm)
 
 

@@ -2,6 +2,7 @@
 
 from cascade.compiler import Table, compiled, inlined, prefetch
 from cascade.kv.cache import copy_index, held_blocks
+from cascade.kv.checkpoints import resumable_blocks, resumable_run
 from cascade.kv.links import delay_s
 from cascade.kv.state import DRAM, HBM, NVME, REMOTE, TIERS, Cache, Claim, KvManager
 from cascade.records import FROM_NVME, LOCAL_DRAM, NOBODY, REMOTE_DRAM, Instance, Offer
@@ -30,25 +31,20 @@ def prefetch_arrivals(kv: KvManager, request: int) -> None:
 
 
 @compiled
-def most_hbm_blocks(kv: KvManager, claim: Claim, tokens: int) -> int:
-    """That a prefill can reuse. Its last token is always computed."""
-    return min((tokens - 1) // kv.settings.block_size, claim.hbm_reach_blocks)
-
-
-@compiled
 def find_hbm_hits(kv: KvManager, claim: Claim, tokens: int, instances: Table[Instance]) -> None:
     """Set every instance's `hbm_hit_tokens` for a request that is yet to be routed."""
     for index in range(len(instances)):
         instances[index].hbm_hit_tokens = 0
     block_size = kv.settings.block_size
-    most = most_hbm_blocks(kv, claim, tokens)
+    most = (tokens - 1) // block_size
     run_index = claim.shared_run
     while run_index != NO_RUN:
         run = kv.runs[run_index]
         for holder in range(run.holders):
-            copy = kv.copies[copy_index(run, holder, HBM)]
-            if copy.blocks and not instances[copy.owner].hbm_hit_tokens:
-                instances[copy.owner].hbm_hit_tokens = min(run.start + copy.blocks, most) * block_size
+            index = copy_index(run, holder, HBM)
+            blocks, owner = resumable_blocks(kv, run, index), kv.copies[index].owner
+            if blocks and not instances[owner].hbm_hit_tokens:
+                instances[owner].hbm_hit_tokens = min(blocks, most) * block_size
         run_index = run.parent
 
 
@@ -59,10 +55,11 @@ def hbm_hit_tokens(kv: KvManager, claim: Claim, tokens: int, instance: int) -> i
     while run_index != NO_RUN:
         run = kv.runs[run_index]
         for holder in range(instance if run.holders == kv.settings.instances else 0, run.holders):
-            copy = kv.copies[copy_index(run, holder, HBM)]
-            if copy.owner == instance and copy.blocks:
-                return min(run.start + copy.blocks, most_hbm_blocks(kv, claim, tokens)) * block_size
-            if copy.owner in (instance, NOBODY):
+            index = copy_index(run, holder, HBM)
+            blocks, owner = resumable_blocks(kv, run, index), kv.copies[index].owner
+            if owner == instance and blocks:
+                return min(blocks, (tokens - 1) // block_size) * block_size
+            if owner in (instance, NOBODY):
                 break
         run_index = run.parent
     return 0
@@ -87,8 +84,14 @@ def _longest_anywhere(kv: KvManager, tier: int, run_index: int, above: int, most
 def held_tokens(kv: KvManager, cache: Cache, claim: Claim, tokens: int) -> int:
     """The prefix that one cache can supply of a prefill, whose last token is always computed."""
     block_size = kv.settings.block_size
-    most = most_hbm_blocks(kv, claim, tokens) if cache.tier == HBM else (tokens - 1) // block_size
-    return min(held_blocks(kv, cache, claim.own_run), most) * block_size
+    if cache.tier == HBM and not kv.settings.keeps_prefixes:
+        return 0
+    if cache.tier == HBM and kv.settings.to_state:
+        run_index = resumable_run(kv, cache, claim)
+        blocks = 0 if run_index == NO_RUN else kv.runs[run_index].end
+    else:
+        blocks = held_blocks(kv, cache, claim.own_run)
+    return min(blocks, (tokens - 1) // block_size) * block_size
 
 
 @compiled

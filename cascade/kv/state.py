@@ -1,12 +1,10 @@
 """The KV manager's records, and how they are laid out for a trace and a cluster."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cascade.compiler import Int32, Record, Table, new_table
-from cascade.kv.checkpoints import resumable_tokens
 from cascade.profiles.deployment import Deployment, LinkSpeed
 from cascade.records import NOBODY, Offer
 from cascade.traces.prefix_tree import NO_RUN, Integers, PrefixTree
@@ -74,8 +72,8 @@ class Claim(Record):
     nvme_from_tokens: Int32  # where the part read from NVMe begins
     remote_tokens: Int32  # still to cross between nodes
     state_blocks: Int32  # of HBM, for its windows and recurrent state
-    state_run: Int32  # which stands for those once it has left them in the cache
-    hbm_reach_blocks: Int32  # the longest prefix that it can take up in HBM, since a state was kept there
+    hashed_blocks: Int32  # of its prompt; it leaves a state at their end
+    junction_run: Int32  # at whose end it found KV but no state
 
 
 class Settings(Record):
@@ -84,6 +82,7 @@ class Settings(Record):
     instances_per_node: int
     stages_in_dram: bool  # else every transfer waits for admission
     keeps_prefixes: bool
+    to_state: int  # in `copies`, from a copy to its state; 0 for a model without states
 
 
 class KvManager(NamedTuple):
@@ -111,14 +110,6 @@ def new_kv_manager(
     layout, block_size = deployment.kv, deployment.kv.block_size
     prefixes = trace.prefixes if prefix_caching else PrefixTree.without_runs(len(trace))
     tree, own_run, users = _with_own_runs(prefixes)
-    states: dict[str, Any] = {"hbm_reach_blocks": OPEN_ENDED if prefix_caching else 0}
-    if layout.state_bytes:
-        states |= {
-            "state_blocks": layout.state_blocks(trace.input_tokens + trace.output_tokens),
-            "state_run": len(users) + np.arange(len(trace)),
-            "hbm_reach_blocks": resumable_tokens(prefixes) // block_size,
-        }
-        tree, users = _with_state_runs(tree), np.concatenate([users, np.ones_like(own_run)])
     rings = np.arange(TIERS * instances)
     # Each try of a request stays on one instance, which bounds a run's holders: the index is laid out once.
     holders = np.minimum(users * tries, instances)
@@ -132,7 +123,8 @@ def new_kv_manager(
         holders=holders,
         first_copy=last_copy - TIERS * holders,
     )
-    copies = new_table(Copy, last_copy[-1], owner=NOBODY)
+    to_state = last_copy[-1] if layout.state_bytes else 0
+    copies = new_table(Copy, last_copy[-1] + to_state, owner=NOBODY)
     copies["older"][rings] = copies["newer"][rings] = rings
 
     capacities = (deployment.hbm_blocks, deployment.dram_blocks, deployment.nvme_blocks)
@@ -152,6 +144,15 @@ def new_kv_manager(
         instances_per_node=deployment.instances_per_node,
         stages_in_dram=deployment.dram_blocks > 0 and not blocking_restore,
         keeps_prefixes=prefix_caching,
+        to_state=to_state,
+    )
+    states = (
+        {
+            "state_blocks": layout.state_blocks(trace.input_tokens + trace.output_tokens),
+            "hashed_blocks": prefixes.tokens_through(prefixes.prompt_run) // block_size,
+        }
+        if to_state
+        else {}
     )
     claims = new_table(
         Claim, len(trace), shared_run=tree.prompt_run, own_run=own_run, answer_run=tree.answer_run, **states
@@ -180,13 +181,6 @@ def _with_own_runs(tree: PrefixTree) -> tuple[PrefixTree, Integers, Integers]:
         answer_run=np.where(is_answered, tree.answer_run, own_run),
     )
     return extended, own_run, np.concatenate([users, np.ones_like(own_run)])
-
-
-def _with_state_runs(tree: PrefixTree) -> PrefixTree:
-    """Each is a root, so that it ages by itself while the blocks before it stay in use."""
-    requests = len(tree.prompt_run)
-    parent, end_tokens = np.full(requests, NO_RUN), np.full(requests, OPEN_ENDED)
-    return replace(tree, parent=np.append(tree.parent, parent), end_tokens=np.append(tree.end_tokens, end_tokens))
 
 
 def _links(deployment: Deployment, instances: int) -> Any:

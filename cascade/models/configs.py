@@ -113,6 +113,8 @@ def _attentions(config: _Config, layers: int) -> list[Attention]:
         if {*kinds} - {_FULL, _SPARSE}:
             raise CascadeError(f"{config.source} mixes MLA with other layers, which Cascade does not model.")
         return _latents(config, layers)
+    if {*kinds} == {_LINEAR}:
+        raise CascadeError(f"{config.source} has only linear attention, which Cascade does not model.")
     readers: dict[str, Callable[[_Config], Attention]]
     readers = {_FULL: _full, _SLIDING: _sliding, _LINEAR: _recurrent, _SPARSE: _latent}
     of_kind = {kind: readers[kind](config) for kind in set(kinds)}

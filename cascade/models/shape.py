@@ -132,6 +132,10 @@ class Recurrent:
         return "linear (gated delta rule)"
 
     @property
+    def convolution_values(self) -> int:
+        return self._channels * self.convolution
+
+    @property
     def _channels(self) -> int:
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
@@ -211,6 +215,7 @@ class Model:
     def _unrouted_parameters(self) -> int:
         hidden, total = self.hidden, self.vocabulary * self.hidden * (1.0 if self.tied_embeddings else 2.0)
         for layers, attention, mlp in self.groups:
+            total += layers * (attention.convolution_values if isinstance(attention, Recurrent) else 0)
             total += layers * values_of([*attention.matrices(hidden), *mlp.matrices(hidden), (mlp.experts, hidden)])
         return round(total)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -59,11 +60,31 @@ class Kernels:
         if precision in table.latency_us:
             return gemm_us(table, precision, matrix, tokens)
         self.scaled[f"{precision} matrix products"] = None
-        nearest, values = self._computed_in(precision), math.prod(matrix)
-        wanted_s, nearest_s = (self._roofline_s(values, values * tokens, each) for each in (precision, nearest))
-        return _scaled(
-            gemm_us(table, nearest, matrix, tokens), wanted_s / nearest_s, table.latency_us[nearest][0][0][0]
+        if precision not in UNPACKED:
+            return gemm_us(table, self._computed_in(precision), matrix, tokens)
+        # Reading, unpacking and computing overlap badly, and no such kernel beats the GPU's own 4-bit one.
+        values, nothing = math.prod(matrix), np.zeros_like(tokens)
+        unpacked_s = self._roofline_s(values, nothing, precision)
+        unpacked_s += self._roofline_s(0, values * tokens, precision) * self._unpacking_slowdown
+        ratio = unpacked_s / self._roofline_s(values, values * tokens, "bf16")
+        scaled_us = _scaled(gemm_us(table, "bf16", matrix, tokens), ratio, table.latency_us["bf16"][0][0][0])
+        return np.maximum(scaled_us, gemm_us(table, "nvfp4", matrix, tokens) if "nvfp4" in table.latency_us else 0)
+
+    @cached_property
+    def _unpacking_slowdown(self) -> float:
+        """Of large products, as the GPU's 4-bit experts show it against its bf16 ones."""
+        if not (table := self._hardware.experts):
+            return 1.0
+        most = np.array(table.tokens[-1:], np.float64)
+        unpacked, plain = (
+            [
+                curve.latency_us[-1] / self._experts_roofline(curve, most)[0]
+                for curve in table.curves
+                if curve.precision in kinds and curve.slices == curve.shares == 1
+            ]
+            for kinds in (UNPACKED, ("bf16",))
         )
+        return max(1.0, float(np.median(unpacked) / np.median(plain))) if unpacked and plain else 1.0
 
     def _computed_in(self, precision: str) -> str:
         return next(
@@ -102,6 +123,10 @@ class Kernels:
             _line(prefill, heads * head_dim / (prefill.heads * prefill.head_dim)),
             _line(decode, kv_heads * head_dim / (decode.kv_heads * decode.head_dim)),
         )
+        # A lone layer's KV can stay in a large L2 cache while it is timed, which a whole model's cannot.
+        token_bytes = sum(attention.memory(shard.kv_dtype, shard.tensor_parallel))
+        least_us = token_bytes / self._hardware.figures.hbm_gb_per_s.value / 1e3
+        lines = lines[0], lines[1]._replace(context=max(lines[1].context, least_us - lines[1].window))
         if not attention.window:
             return lines
         first, second = (line._replace(context=0.0, window=line.window + line.context) for line in lines)

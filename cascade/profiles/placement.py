@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from cascade.errors import CascadeError
 from cascade.models.quantization import UNKNOWN
-from cascade.models.shape import Model, Precisions
+from cascade.models.shape import Memory, Model, Precisions
 from cascade.models.sources import load_model
 from cascade.profiles.composition import exchange_of
 from cascade.profiles.hardware import Figures, HardwareProfile
@@ -20,8 +20,6 @@ from cascade.scenario import Scenario
 _NATIVE = ("nvfp4", "fp8", "bf16")  # the smallest first
 _MOST_RANKS = 64
 _BLOCK_ALIGNMENT = 16
-# A model whose every layer has a window still needs a unit for its blocks.
-_LEAST_SHARE_PER_TOKEN = 0.01
 
 
 class KvLayout(NamedTuple):
@@ -37,16 +35,17 @@ class KvLayout(NamedTuple):
     @classmethod
     def of(cls, shard: Shard, block_size: int) -> "KvLayout":
         memory = shard.rank_memory
-        per_token = memory.per_token or _LEAST_SHARE_PER_TOKEN * (memory.per_window_token or memory.recurrent)
-        if memory.recurrent and memory.per_token:
+        if not memory.per_token:  # blocks need a layer that keeps every token, so the windowed ones do
+            memory = Memory(memory.per_window_token, 0.0, memory.recurrent)
+        if memory.recurrent:
             # vLLM has one size of page, so a layer's block grows until it can hold a layer's state.
             linear, others = (
                 sum(group.layers for group in shard.model.groups if (group.attention.kind == "linear") == is_linear)
                 for is_linear in (True, False)
             )
-            page_tokens = memory.recurrent / linear / (per_token / others)
+            page_tokens = memory.recurrent / linear / (memory.per_token / others)
             block_size = max(block_size, math.ceil(page_tokens / _BLOCK_ALIGNMENT) * _BLOCK_ALIGNMENT)
-        return cls(block_size, per_token, shard.model.window_tokens, *memory[1:], shard.copies)
+        return cls(block_size, memory.per_token, shard.model.window_tokens, *memory[1:], shard.copies)
 
     @property
     def state_bytes(self) -> float:
@@ -158,9 +157,10 @@ def _check_experts(scenario: Scenario, shard: Shard, hardware: HardwareProfile) 
     if shard.attention_dp > 1 and not exchange_of(shard, hardware):
         remedies = [f"Use {_either(list(hardware.gather_scatter))} GPUs an instance"] if hardware.gather_scatter else []
         if hardware.all_to_all and shard.gpus > hardware.figures.gpus_per_node.value:
-            remedies.insert(0, f"Set expert_parallel to {shard.gpus}")
+            remedies.insert(0, f"Set expert_parallel to {shard.gpus}, or lower tensor_parallel or attention_dp")
         raise CascadeError(
-            f"{hardware.name} has no times for {shard.gpus} GPUs to exchange tokens in this layout. "
+            f"An instance has {shard.gpus} GPUs (tensor_parallel {shard.tensor_parallel} × attention_dp "
+            f"{shard.attention_dp}), and {hardware.name} has no times for so many to exchange tokens in this layout. "
             f"{next(iter(remedies), 'Set attention_dp to 1')}."
         )
 
@@ -181,7 +181,8 @@ def _what_would_fit(scenario: Scenario, shard: Shard, hardware: HardwareProfile,
                     f"It fits on {gpus} GPUs: set tensor_parallel to {width}, attention_dp to {gpus // width} and "
                     f"expert_parallel to {gpus}"
                 )
-    return "Choose smaller weights or a larger GPU"
+    is_limited = "gpu_memory_utilization" in scenario.model_fields_set
+    return "Choose smaller weights or a larger GPU" + ", or raise gpu_memory_utilization" * is_limited
 
 
 def _either(choices: list[int] | list[str]) -> str:

@@ -12,6 +12,7 @@ import polars as pl
 from cascade import catalog, locations
 from cascade.backends.experiment import Experiment, assemble, trace_of
 from cascade.errors import CascadeError
+from cascade.models.sources import load_model
 from cascade.profiles.deployment import deploy
 from cascade.profiles.importers.measurements import read_measurements
 from cascade.profiles.overheads import Overheads
@@ -76,7 +77,11 @@ def scenario_of(point: Mapping[str, Any], overrides: Mapping[str, Any]) -> Scena
     trace = load_trace(pl.DataFrame({"arrival_s": np.zeros(count), **lengths}))
     most_sequences = min(point["concurrency"], _whole({**fields, **overrides}, "chunk_size"))
     usual = {**ONE_VLLM, "prefix_caching": False, "max_batch_size": most_sequences}
-    return Scenario(**{**usual, **fields, **overrides, "trace": trace})
+    scenario = Scenario(**{**usual, **fields, **overrides, "trace": trace})
+    gpus = scenario.gpus // scenario.instances
+    if "gpus_per_worker" in given and not overrides and _whole(given, "gpus_per_worker") != gpus:
+        raise CascadeError(f"gpus_per_worker must be tensor_parallel × attention_dp, which is {gpus}.")
+    return scenario
 
 
 def recorded(point: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,6 +94,8 @@ def recorded(point: Mapping[str, Any]) -> dict[str, Any]:
     if cells.get("speculation", "none") not in ("none", "0") or cells.get("prefill_workers", "0") != "0":
         raise CascadeError("Speculative decoding and disaggregation are not modelled. Leave such rows out.")
     if cells.get("checkpoint") in catalog.model_ids():
+        if load_model(cells["checkpoint"]) != load_model(cells["model"]):
+            raise CascadeError(f"{cells['checkpoint']} is not a checkpoint of {cells['model']}. Correct one of them.")
         cells = {"kv_dtype": None, **cells, "model": cells["checkpoint"]}
     if "chunk_tokens" in cells:
         cells = {"chunk_size": cells["chunk_tokens"], "cudagraph_tokens": _TUNED_GRAPH_TOKENS, **cells}

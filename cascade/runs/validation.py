@@ -151,6 +151,8 @@ def check_points(path: Path, overrides: Mapping[str, Any], *, progress: bool) ->
     notes = [*_taken_as(taken, overrides), _LEFT_OUT]
     if unconfirmed := sum(not points.is_confirmed(point) for point in table.iter_rows(named=True)):
         notes.append(f"{unconfirmed} rows name no checkpoint, so their layout is unconfirmed. They are counted here.")
+    if "framework" in table.columns and (others := (~table["framework"].str.to_lowercase().is_in(["vllm", ""])).sum()):
+        notes.append(f"{others} rows were measured under another framework, and are simulated as vLLM.")
     return Check(path.stem, "points", rows, notes)
 
 

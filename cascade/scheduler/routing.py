@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from cascade.compiler import Record, Table, compiled, inlined, new_table
 from cascade.kv.cache import copy_index
+from cascade.kv.checkpoints import resumable_blocks
 from cascade.kv.hbm import free_tokens
-from cascade.kv.index import find_hbm_hits, hbm_hit_tokens, most_hbm_blocks
+from cascade.kv.index import find_hbm_hits, hbm_hit_tokens
 from cascade.kv.state import HBM, KvManager
 from cascade.records import NOBODY, Instance, Request
 from cascade.scheduler.hooks import RankHook
@@ -120,7 +121,7 @@ def _best_with_hits(router: Router, kv: KvManager, request: Request) -> tuple[in
     """The best instance and its hit. Only one that holds more of the prompt can beat the least loaded one."""
     claim, least_loaded, block_size = kv.claims[request.index], router.loads[1], kv.settings.block_size
     best_hit_tokens = hbm_hit_tokens(kv, claim, request.input_tokens, least_loaded.instance)
-    best, most_blocks = _score(least_loaded, best_hit_tokens), most_hbm_blocks(kv, claim, request.input_tokens)
+    best, most_blocks = _score(least_loaded, best_hit_tokens), (request.input_tokens - 1) // block_size
     run_index = claim.shared_run if router.counts_hits else NO_RUN
     while run_index != NO_RUN:
         run = kv.runs[run_index]
@@ -132,9 +133,9 @@ def _best_with_hits(router: Router, kv: KvManager, request: Request) -> tuple[in
             if fills_in_order and copy.owner == NOBODY:
                 break
             load = router.loads[len(router.loads) // 2 + copy.owner]
-            hit_tokens = min(run.start + copy.blocks, most_blocks) * block_size
+            hit_tokens = min(resumable_blocks(kv, run, copy_index(run, holder, HBM)), most_blocks) * block_size
             # One branch that is seldom taken, in place of two that would be mispredicted.
-            if (copy.blocks > 0) & (load.group - hit_tokens <= best[0]) and _score(load, hit_tokens) < best:
+            if (hit_tokens > 0) & (load.group - hit_tokens <= best[0]) and _score(load, hit_tokens) < best:
                 best, best_hit_tokens = _score(load, hit_tokens), hit_tokens
         run_index = run.parent
     return best[2], best_hit_tokens

@@ -83,6 +83,12 @@ def test_so_it_does_on_sessions_and_on_clients_that_give_up(tmp_path):
 
 def test_so_it_does_on_every_family_of_model_with_ranks_that_step_together(tmp_path):
     turns = enumerate(list(BUILT_IN_POLICIES) * FEWEST_CASES)
-    mechanisms = {"KV without a state", "sat out a step", "ranks of unequal work", "aborted while joining"}
+    mechanisms = {
+        "KV without a state",
+        "state evicted before its KV",
+        "sat out a step",
+        "ranks of unequal work",
+        "aborted while joining",
+    }
     mechanisms |= {"nvme hit", "partial restore", "spill", "evicted while decoding", "outgrown"}
     check_until_all_occurred((random_case_with_groups(*turn, tmp_path) for turn in turns), 100, mechanisms)

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from made_traces import play_sessions, turns
 from random_cases import small_model, write_rows
 
 import cascade
@@ -69,6 +70,17 @@ def test_a_hit_needs_a_state_which_is_kept_at_a_prompts_end_and_where_one_was_mi
     assert [hbm for hbm, _ in found] == expected
 
 
+def test_a_state_that_has_been_evicted_is_a_miss_although_its_kv_is_there(tmp_path):
+    """Each turn leaves a state of three blocks, and HBM has room for the whole conversation but few of those."""
+    turns = [list(range(1, 4 * turn + 1)) for turn in range(1, 7)]
+    fields = {"model": small_model("windowed", tmp_path), "dram_gb": 0, "nvme_gb": 0}
+    roomy, short = (
+        hits(tmp_path, [*turns, [*turns[1], 99]], hbm_kv_tokens=16 * blocks, **fields) for blocks in (99, 33)
+    )
+    assert roomy[:-1] == short[:-1] == [(64 * turn, 0) for turn in range(6)]
+    assert (roomy[-1], short[-1]) == ((128, 0), (0, 0))
+
+
 def test_dram_has_a_state_for_every_block_and_a_hybrids_blocks_are_large(tmp_path):
     prompts = [[1, 2, 3, 4, 5, 6, 7, 8, 9], [1, 2, 3, 4, 5, 16, 17]]
     assert hits(tmp_path, prompts, model=small_model("windowed", tmp_path))[1] == (0, 80)
@@ -100,3 +112,9 @@ def test_a_result_says_how_far_its_model_and_gpu_were_validated(play, model, har
     assert re.search(words, stock.provenance["validation"])
     assert "below that of measured runs" in paper.provenance["validation"]
     assert "Validation: " in stock._repr_html_()
+
+
+def test_a_sessions_timeline_and_an_explanation_tell_the_ranks_apart():
+    result = play_sessions(turns([0, 1, 2]), **RANKS, router="round-robin")
+    assert result.session_timeline(0).turns["moved"].to_list() == [False, True, True]
+    assert "attention rank" in repr(result.explain(1))

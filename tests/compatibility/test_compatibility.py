@@ -82,6 +82,14 @@ OPENERS = {
 
 
 @pytest.mark.filterwarnings("ignore:.*was measured up to")
+def test_only_a_profile_of_the_second_version_has_times_for_experts_and_mla():
+    deepseek = {"model": "nvidia/DeepSeek-V3.1-NVFP4", "expert_parallel": 4}
+    assert completed_on(FORMATS.with_name("v2") / "profile.json", **deepseek) > 0
+    with pytest.raises(cascade.CascadeError, match=r"has no times for experts.*import it again"):
+        completed_on(FORMATS / "profile.json", **deepseek)
+
+
+@pytest.mark.filterwarnings("ignore:.*was measured up to")
 @pytest.mark.parametrize("sample", sorted(FORMATS.parent.glob("v*/*")), ids=lambda path: "/".join(path.parts[-2:]))
 def test_every_stored_sample_opens(sample, tmp_path):
     assert OPENERS[sample.name](sample, tmp_path) > 0

@@ -200,3 +200,28 @@ def test_more_l40s_prefill_more_slowly_as_nccls_own_table_agrees_and_the_result_
     assert "A lower tensor_parallel may prefill faster" in eight.slow_all_reduce
     for hardware, model in itertools.product(("h100", "gb200"), ("llama3-70b", QWEN)):
         assert deployed(model=model, hardware=hardware).slow_all_reduce is None
+
+
+@pytest.mark.parametrize("hardware", catalog.hardware_names())
+@pytest.mark.parametrize("model", ["llama3.1-8b", "google/gemma-3-12b-it", "Qwen/Qwen3-14B"])
+def test_no_decode_reads_its_kv_faster_than_the_gpus_memory_can(hardware, model):
+    deployment = deployed(model=model, hardware=hardware, tensor_parallel=2)
+    times, kv = deployment.step_times, deployment.kv
+    least_s = 1 / 2 / load_profile(hardware).figures.hbm_gb_per_s.value / 1.000001e9
+    assert times.decode_only.decode_context_s >= kv.bytes_per_token * least_s
+    assert times.window.decode_context_s >= kv.window_bytes_per_token * least_s
+
+
+def test_weights_that_must_be_unpacked_decode_no_faster_than_nvfp4_and_prefill_no_faster_than_bf16():
+    int4, nvfp4, bf16 = (
+        deployed(model="qwen3-32b", tensor_parallel=2, weights=each).step_times.by_tokens_s
+        for each in ("int4", "nvfp4", "bf16")
+    )
+    assert nvfp4[1] <= int4[1] < bf16[1]
+    assert int4[8192] > bf16[8192]
+
+
+def test_a_model_whose_every_layer_has_a_window_is_taken_to_keep_every_token(config):
+    windowed, full = (deployed(model=config(model_type="mistral", sliding_window=size)) for size in (4096, None))
+    assert (windowed.hbm_tokens, windowed.kv.state_bytes) == (full.hbm_tokens, 0)
+    assert windowed.step_times.decode_only.decode_context_s == 0 < windowed.step_times.window.decode_context_s

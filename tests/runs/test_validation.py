@@ -179,8 +179,10 @@ def test_inferencexs_columns_set_their_fields_as_pandas_saves_them():
     scenario = scenario_of({**point, "chunk_tokens": "2048.0", "checkpoint": "nvidia/Kimi-K2.5-NVFP4"}, {})
     assert (scenario.model, scenario.kv_dtype, scenario.instances) == ("nvidia/Kimi-K2.5-NVFP4", "fp8", 2)
     assert (scenario.chunk_size, scenario.cudagraph_tokens, scenario.trace.input_tokens.min()) == (2048, 2048, 100)
-    with pytest.raises(cascade.CascadeError, match="Speculative decoding"):
-        scenario_of({**point, "speculation": "2"}, {})
+    faults = {"speculation": "2", "checkpoint": "Qwen/Qwen3-8B", "gpus_per_worker": "8"}
+    for (column, cell), message in zip(faults.items(), ("Speculative", "not a checkpoint", "which is 4"), strict=True):
+        with pytest.raises(cascade.CascadeError, match=message):
+            scenario_of({**point, column: cell}, {})
 
 
 @pytest.mark.parametrize(

@@ -101,6 +101,32 @@ def test_the_what_if_shows_what_its_exports_reproduce():
     assert scenario.slo["coder"].ttft_s == 0.7
 
 
+@pytest.mark.filterwarnings("ignore::cascade.errors.CascadeWarning")
+def test_the_what_if_takes_a_model_with_experts_and_vllms_defaults_and_its_command_gives_the_same_run():
+    what_if = WhatIf(SMALL.replace(async_scheduling=False), ["fcfs"])
+    set_values(
+        what_if, model="Qwen/Qwen3.5-35B-A3B", preset="vllm", tensor_parallel=1, attention_dp=2, expert_parallel=2
+    )
+    shown = what_if.comparison["fcfs"]
+    assert (shown.scenario.dram_gb, shown.scenario.chunk_size, shown.summary["gpus"]) == (0, 16_384, 2)
+    assert "--no-async-scheduling" in what_if.command
+    printed = CliRunner().invoke(app, [*shlex.split(what_if.command)[1:], "--json"], catch_exceptions=False)
+    assert json.loads(printed.stdout)[0]["ttft_mean_s"] == shown.summary["ttft_mean_s"]
+
+
+def test_the_explorer_restores_one_copy_of_mla_and_the_state_of_a_hybrid():
+    def restore_s(model):
+        explorer = BudgetExplorer(cascade.Scenario(model=model, kv_dtype="bf16"))
+        set_values(explorer, prompt_tokens=32_768, hbm_tokens=0, dram_tokens=0, nvme_tokens=16_768, nvme_gb_per_s=12)
+        return explorer.decision.restore_all.restore_s
+
+    assert restore_s("nvidia/DeepSeek-V3.1-NVFP4") == pytest.approx(0.0011 + 16_768 * 70_272 * (1 / 12e9 + 1 / 225e9))
+    size_bytes = 16_768 * 2 * 30_720 + 192_061_440  # four GPUs have two copies of its two KV heads
+    assert restore_s("nvidia/Qwen3.5-397B-A17B-NVFP4") == pytest.approx(
+        0.0011 + size_bytes * (1 / 12e9 + 1 / 900e9), rel=0.06
+    )
+
+
 def test_the_what_if_holds_derived_targets_still_when_the_hardware_changes(table_trace, tmp_path):
     scenario = cascade.Scenario(trace=table_trace((0, 3000, 9), (0, 1000, 9)), model="llama3-70b", instances=1)
     what_if = WhatIf(scenario, ["fcfs"])

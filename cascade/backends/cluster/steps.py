@@ -16,7 +16,8 @@ from cascade.backends.cluster.state import TIMES_OUT, Cluster
 from cascade.backends.cluster.timers import cancel_timer
 from cascade.compiler import compiled, compiled_methods, inlined, prefetch
 from cascade.kv.cache import prefetch_path, trim
-from cascade.kv.hbm import count_pins, free_blocks, free_tokens, keep_state, mark_computed, reserve
+from cascade.kv.checkpoints import keep_states
+from cascade.kv.hbm import count_pins, free_blocks, free_tokens, mark_computed, reserve
 from cascade.kv.state import DRAM, HBM
 from cascade.kv.transfers import has_dram, load, spill_round_trip_s, tokens_from_nvme, write_through
 from cascade.records import NOBODY, RESUMING, Instance, Request
@@ -209,7 +210,8 @@ def _apply_chunk(cluster: Cluster, request: Request, instance: Instance) -> None
         ledger.last_token_s = now_s
         request.generated_tokens += 1
         write_through(kv, claim, claim.own_run, request.prefill_tokens, now_s)
-        keep_state(kv, claim, request.input_tokens)
+        if kv.settings.to_state:
+            keep_states(kv, kv.caches[HBM, instance.index], claim)
         set_aside(scheduler, request.index)
         decodes.start_decoding(cluster, request, instance)
         if not decodes.tokens_to_generate(cluster, request):
