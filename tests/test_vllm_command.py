@@ -133,3 +133,11 @@ def test_cascade_run_takes_the_command_and_names_what_it_ignores(table_trace):
     done = run("run", "--vllm", command, *flags)
     assert [(each["gpus"], each["completed"]) for each in json.loads(done.stdout)] == [(16, 1)] * 4
     assert "ignores these parts of the vLLM command: --port, --hf-overrides." in done.stderr
+
+
+def test_a_preset_on_top_of_a_saved_scenario_says_which_fields_it_cannot_fill(tmp_path):
+    Scenario(duration_s=5).save(tmp_path / "s.yaml")
+    done = run("run", tmp_path / "s.yaml", "--preset", "vllm", "--dram-gb", 9, "--json")
+    assert (
+        "sets policy, async_scheduling, serving_overheads, gpu_memory_utilization, nvme_gb, chunk_size" in done.stderr
+    )

@@ -4,6 +4,7 @@ import copy
 import inspect
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -12,7 +13,8 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 from cascade import catalog, locations, storage
-from cascade.errors import CascadeError
+from cascade.defaults import brought_defaults
+from cascade.errors import CascadeError, CascadeWarning
 from cascade.scenario import LOADING_FIELDS, Scenario
 from cascade.vllm_command import fields_of
 
@@ -159,7 +161,21 @@ def scenario_from(file: Path | None, flags: dict[str, Any], vllm: str | None = N
         if texts := flags.get(field):
             targets = unique_pairs(flag, (pair for text in texts for pair in _parse_slo(text, flag)))
             changes[field] = {**getattr(base, field), **targets}
-    return base.replace(**(changes if vllm is None else fields_of(vllm, changes) | changes))
+    changes = changes if vllm is None else fields_of(vllm, changes) | changes
+    scenario = base.replace(**changes)
+    if scenario.preset == "vllm" != base.preset:
+        _warn_of_kept_fields(file, base.model_fields_set - changes.keys(), scenario)
+    return scenario
+
+
+def _warn_of_kept_fields(file: Path | None, from_file: set[str], scenario: Scenario) -> None:
+    """A saved scenario lists every field, which would leave a preset nothing to fill."""
+    stock = brought_defaults(dict(scenario))
+    if kept := [name for name, value in stock.items() if name in from_file and getattr(scenario, name) != value]:
+        message = (
+            f"{file} sets {', '.join(kept)}, so those do not take vLLM's defaults. Delete them from it if they should."
+        )
+        warnings.warn(message, CascadeWarning, stacklevel=2)
 
 
 def policies_from(scenario: Scenario, flags: dict[str, Any]) -> list[str]:

@@ -69,7 +69,7 @@ class KvSize(Recipe):
                 f"Against restoring everything, the bound changes violations by {', and by '.join(by_tiers)}; against "
                 f"restoring nothing, by {_points(rows[bounded] - rows[none])}."
             )
-        return " ".join(sentences)
+        return f"All run under {bounded}. {' '.join(sentences)}"
 
 
 def _policies(setup: Setup) -> tuple[str, str, str]:
