@@ -139,8 +139,7 @@ def test_a_client_that_gives_up_makes_vllm_abort_and_nothing_leaks(url, lmcache,
     assert "admit" in live.load_decisions(log).filter(pl.col("time_s") > began_s)["event"]
     # vLLM refuses this while any block is held.
     assert rig.eventually(lambda: json.loads(rig.fetch(f"{url}/reset_prefix_cache", "POST"))["success"])
-    rig.eventually(lambda: not lmcache.leftovers())
-    assert lmcache.leftovers() == {}
+    assert lmcache.lasting_leftovers() == {}
 
 
 @pytest.mark.usefixtures("forked_engine")

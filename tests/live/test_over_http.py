@@ -175,8 +175,7 @@ def test_a_mixed_crowd_all_finishes_and_nothing_leaks(url, lmcache, folder):
             assert answer["tokens"] == rig.checksum_tokens(request["prompt"], request["output_tokens"])
     assert answers.count(None) >= 8
     clear_hbm(url)  # which vLLM refuses while any block is held
-    rig.eventually(lambda: not lmcache.leftovers(), 5)
-    assert lmcache.leftovers() == {}
+    assert lmcache.lasting_leftovers() == {}
 
     after = metrics_of(url)
     for name, labels in [

@@ -33,8 +33,7 @@ def core(request, tmp_path, lmcache):
         yield core
         core.hurry()
         assert core.is_empty
-        rig.eventually(lambda: not lmcache.leftovers(), 5)
-        assert lmcache.leftovers() == {}
+        assert lmcache.lasting_leftovers() == {}
 
 
 def new_prompt(tokens):

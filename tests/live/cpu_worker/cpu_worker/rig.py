@@ -79,9 +79,9 @@ def fetch(url, method="GET", body=None):
 
 def eventually(is_so, patience_s=20):
     deadline_s = time.monotonic() + patience_s
-    while not is_so() and time.monotonic() < deadline_s:
+    while not (answer := is_so()) and time.monotonic() < deadline_s:
         time.sleep(0.05)
-    return is_so()
+    return answer
 
 
 class LmCache(NamedTuple):
@@ -108,6 +108,10 @@ class LmCache(NamedTuple):
         counts = {name: dram[name] for name in ("read_locked_count", "write_locked_count", "temporary_count")}
         counts |= {name: status[name] for name in ("active_prefetch_jobs", "active_sessions")}
         return {name: count for name, count in counts.items() if count}
+
+    def lasting_leftovers(self):
+        """Those that stay. Its own writes to disk lock chunks for a moment, even after it has looked clean."""
+        return {} if eventually(lambda: not self.leftovers()) else self.leftovers()
 
     def move_all_to_disk(self):
         def is_empty():
