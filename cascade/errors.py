@@ -12,13 +12,13 @@ class CascadeWarning(UserWarning):
     """Warns of something that did not stop the run but may affect its result, such as skipped rows of a trace."""
 
 
-def unknown_name(kind: str, name: object, known: Iterable[str]) -> CascadeError:
-    """An error that suggests the nearest known name, or else lists them all."""
+def unknown_name(kind: str, name: object, known: Iterable[str], otherwise: str = "") -> CascadeError:
+    """An error that suggests the nearest known name. Failing that, it says `otherwise`, or lists them all."""
     choices = list(known)
     typed = str(name).lower()
     nearest = [choice for choice in choices if choice.lower() == typed]
     nearest = nearest or difflib.get_close_matches(typed, choices, n=1)
-    remedy = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
+    remedy = f"Did you mean {nearest[0]!r}?" if nearest else otherwise or f"Choose from: {', '.join(choices)}."
     return CascadeError(f"Unknown {kind} {name!r}. {remedy}")
 
 

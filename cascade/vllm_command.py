@@ -144,8 +144,9 @@ class _Flags(dict[str, Any]):
         content = storage.parse_yaml(storage.read_text(path))
         if not isinstance(content, dict):
             raise CascadeError(f"{path} is not a vLLM config. That is a mapping, such as `tensor-parallel-size: 2`.")
-        for name, value in ((name, value) for name, value in content.items() if value is not None):
-            self.setdefault(str(name).replace("_", "-"), value if isinstance(value, bool) else str(value))
+        for name, value in content.items():
+            if value is not None:
+                self.setdefault(str(name).replace("_", "-"), value if isinstance(value, bool) else str(value))
 
     def switch(self, name: str) -> bool | None:
         on, off = self.pop(name, None), self.pop(f"no-{name}", None)

@@ -146,10 +146,8 @@ def _fitted(setup: Setup, recipe: Recipe) -> Setup:
 
 def _describe(setup: Setup, recipe: Recipe) -> dict[str, str]:
     scenario = setup.scenario(setup.models[0], setup.traces[0])
-    deployment = deploy(scenario)
-    weights = " or ".join(
-        dict.fromkeys(deploy(setup.scenario(model, setup.traces[0])).weights for model in setup.models)
-    )
+    deployments = [deploy(setup.scenario(model, setup.traces[0])) for model in setup.models]
+    weights = " or ".join(dict.fromkeys(each.weights for each in deployments))
     changed = ", ".join(f"{name}={value}" for name, value in setup.overrides.items())
     lines = {
         "Traces": f"{_traces(setup)}.",
@@ -159,7 +157,7 @@ def _describe(setup: Setup, recipe: Recipe) -> dict[str, str]:
             f"chunks of {scenario.chunk_size} and batches of {scenario.max_batch_size}."
             + (f" Overrides: {changed}." if changed else "")
         ),
-        "Assumed figures": f"{', '.join(deployment.assumed) or 'none'}.",
+        "Assumed figures": f"{', '.join(deployments[0].assumed) or 'none'}.",
         "Operating point": "The load has no effect on this page.",
     }
     if recipe.has_operating_point:

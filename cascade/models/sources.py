@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from cascade import catalog, storage
-from cascade.errors import CascadeError
+from cascade.errors import CascadeError, unknown_name
 from cascade.models.configs import read_config
 from cascade.models.shape import DenseShape, Model
 
@@ -32,9 +32,8 @@ def unknown_model(name: str) -> CascadeError:
     for known in catalog.model_ids():
         if known.partition("/")[2].lower() == name.lower():
             return CascadeError(f"Unknown model {name!r}. Did you mean {known!r}?")
-    nearest = difflib.get_close_matches(name.lower(), [*catalog.model_names(), *catalog.model_ids()], n=1)
-    remedy = f"Did you mean {nearest[0]!r}?" if nearest else "Give a Hugging Face id, or see `cascade model list`."
-    return CascadeError(f"Unknown model {name!r}. {remedy}")
+    remedy = "Give a Hugging Face id, or see `cascade model list`."
+    return unknown_name("model", name, [*catalog.model_names(), *catalog.model_ids()], remedy)
 
 
 def _read(path: Path, source: object) -> Model:
