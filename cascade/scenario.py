@@ -1,6 +1,5 @@
 """Everything that defines one run."""
 
-import math
 import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
@@ -23,8 +22,6 @@ from cascade import catalog, storage
 from cascade.defaults import BRINGERS, BROUGHT_FIELDS, PAPER_HARDWARE, PAPER_MAX_MODEL_LEN, brought_defaults
 from cascade.errors import CascadeError, unknown_name
 from cascade.models.sources import unknown_model
-from cascade.traces import trace as traces
-from cascade.traces.sessions import Floats
 from cascade.traces.trace import Trace
 
 FORMAT_VERSION = 1
@@ -371,32 +368,6 @@ def stored_fields(scenario: Scenario) -> dict[str, Any]:
     fields = scenario_fields(scenario)
     brought = [name for name in brought_defaults(fields) if name not in scenario.model_fields_set]
     return {**fields, _PROFILE_DEFAULTS: {name: fields[name] for name in brought}} if brought else fields
-
-
-def loading_arguments(scenario: Scenario) -> dict[str, Any]:
-    return {argument: getattr(scenario, name) for name, argument in LOADING_FIELDS.items()}
-
-
-def selected(scenario: Scenario, whole: Trace) -> Trace:
-    """The scenario's window and sample of the trace."""
-    trace, seed = whole, (whole.recipe or {}).get("seed", scenario.seed)  # a loaded trace's seed is the one saved
-    if scenario.qps and not whole.has_arrivals:
-        trace = traces.with_poisson_arrivals(trace, scenario.qps / scenario.sample, seed)
-    if scenario.start_s or scenario.duration_s:
-        trace = traces.between(trace, scenario.start_s, scenario.start_s + (scenario.duration_s or math.inf))
-    return traces.sampled(trace, scenario.sample, seed) if scenario.sample < 1 else trace
-
-
-def played(scenario: Scenario, whole: Trace) -> tuple[Trace, Floats]:
-    """The selected requests, and their open-loop arrivals at the scenario's load."""
-    trace = selected(scenario, whole)
-    load = traces.load_factor(trace, scenario.qps) if scenario.qps and whole.has_arrivals else scenario.load
-    return trace, trace.arrival_s / load if load else trace.arrival_s
-
-
-def depends_on_seed(scenario: Scenario) -> bool:
-    """Leaving aside a file without arrivals, which only reading it would reveal."""
-    return scenario.sample < 1 or catalog.is_drawn(scenario.trace, scenario.paper_traces)
 
 
 def stored_scenario(fields: Mapping[str, Any]) -> Scenario:

@@ -13,13 +13,14 @@ from cascade.errors import CascadeError, unknown_name
 from cascade.estimator import new_policy_state, prefill_s, step_s
 from cascade.profiles.deployment import Deployment, deploy
 from cascade.records import Floats, PolicyState
-from cascade.scenario import Scenario, Slo, loading_arguments, played, selected
+from cascade.scenario import Scenario, Slo
 from cascade.scheduler.hooks import Hooks, described, is_built_in
 from cascade.scheduler.policies import compiled_hooks, with_router
 from cascade.traces.loading import load_trace
 from cascade.traces.playing import SessionPlan, copies_to_last, plan_sessions, ramped, repeated
 from cascade.traces.prefix_tree import Integers
 from cascade.traces.trace import DEFAULT_CLASS, Trace, with_lengths_scaled
+from cascade.workload import loading_arguments, played, selected
 
 # Section V-A: targets are multiples of what a request takes alone.
 _TTFT_FACTOR = 10

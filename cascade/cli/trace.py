@@ -9,8 +9,9 @@ import typer
 from cascade import catalog, storage
 from cascade.cli.flags import TRACE_HELP, scenario_from, with_scenario_flags
 from cascade.errors import CascadeError, printable
-from cascade.scenario import LOADING_FIELDS, loading_arguments, played
+from cascade.scenario import LOADING_FIELDS
 from cascade.traces.trace import Trace, in_arrival_order, retimed
+from cascade.workload import loading_arguments, played
 
 Traces = Annotated[list[str], typer.Argument(metavar="[CLASS=]TRACE", help=TRACE_HELP)]
 

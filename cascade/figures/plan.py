@@ -16,7 +16,7 @@ from cascade.figures.recipe import STUDY
 from cascade.figures.setup import Setup
 from cascade.profiles.deployment import deploy
 from cascade.runs.jobs import connect
-from cascade.scenario import loading_arguments
+from cascade.workload import loading_arguments
 
 FIGURES = locations.NOTEBOOKS / "figures"
 STUDIES = locations.NOTEBOOKS / "studies"

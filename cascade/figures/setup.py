@@ -9,8 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 
 from cascade import catalog, storage
 from cascade.errors import CascadeError, printable, unknown_name
-from cascade.scenario import LOAD_FIELDS, Scenario, depends_on_seed
+from cascade.scenario import LOAD_FIELDS, Scenario
 from cascade.traces.loading import PaperTraces, is_synthetic
+from cascade.workload import depends_on_seed
 
 OperatingPoint = Literal["matched", "as-stated"]
 OPERATING_POINTS: tuple[OperatingPoint, ...] = get_args(OperatingPoint)

@@ -21,8 +21,9 @@ from cascade.runs.jobs import Job
 from cascade.runs.keys import Keys
 from cascade.runs.search import FAIR, Trial, Trials, attainments, bracket, search
 from cascade.runs.sweep import with_targets_of
-from cascade.scenario import Scenario, depends_on_seed
+from cascade.scenario import Scenario
 from cascade.traces.trace import Trace
+from cascade.workload import depends_on_seed
 
 _FIRST_CLIENTS_AN_INSTANCE = 8
 

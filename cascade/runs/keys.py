@@ -10,10 +10,11 @@ import numpy as np
 from cascade import catalog, locations
 from cascade.cache import checksum_at
 from cascade.models.sources import load_model
-from cascade.scenario import Scenario, depends_on_seed, scenario_fields
+from cascade.scenario import Scenario, scenario_fields
 from cascade.scheduler.policies import snapshot_of
 from cascade.traces.loading import checksum_of
 from cascade.traces.trace import Trace
+from cascade.workload import depends_on_seed
 
 # These only ask for runs or show them. Any other file, new ones too, counts as able to change a run.
 _BYSTANDERS = (

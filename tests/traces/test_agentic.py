@@ -7,11 +7,11 @@ import pytest
 
 import cascade
 from cascade import CascadeError, catalog
-from cascade.scenario import depends_on_seed
 from cascade.traces.agentic import synthesize
 from cascade.traces.agentic_fit import fit
 from cascade.traces.loading import is_synthetic
 from cascade.traces.turns import link_turns
+from cascade.workload import depends_on_seed
 
 SHIPPED = catalog.shipped("agentic")
 

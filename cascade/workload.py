@@ -1,0 +1,36 @@
+"""Which requests of its trace a scenario plays, and when they arrive."""
+
+import math
+from typing import Any
+
+from cascade import catalog
+from cascade.scenario import LOADING_FIELDS, Scenario
+from cascade.traces import trace as traces
+from cascade.traces.sessions import Floats
+from cascade.traces.trace import Trace
+
+
+def loading_arguments(scenario: Scenario) -> dict[str, Any]:
+    return {argument: getattr(scenario, name) for name, argument in LOADING_FIELDS.items()}
+
+
+def selected(scenario: Scenario, whole: Trace) -> Trace:
+    """The scenario's window and sample of the trace."""
+    trace, seed = whole, (whole.recipe or {}).get("seed", scenario.seed)  # a loaded trace's seed is the one saved
+    if scenario.qps and not whole.has_arrivals:
+        trace = traces.with_poisson_arrivals(trace, scenario.qps / scenario.sample, seed)
+    if scenario.start_s or scenario.duration_s:
+        trace = traces.between(trace, scenario.start_s, scenario.start_s + (scenario.duration_s or math.inf))
+    return traces.sampled(trace, scenario.sample, seed) if scenario.sample < 1 else trace
+
+
+def played(scenario: Scenario, whole: Trace) -> tuple[Trace, Floats]:
+    """The selected requests, and their open-loop arrivals at the scenario's load."""
+    trace = selected(scenario, whole)
+    load = traces.load_factor(trace, scenario.qps) if scenario.qps and whole.has_arrivals else scenario.load
+    return trace, trace.arrival_s / load if load else trace.arrival_s
+
+
+def depends_on_seed(scenario: Scenario) -> bool:
+    """Leaving aside a file without arrivals, which only reading it would reveal."""
+    return scenario.sample < 1 or catalog.is_drawn(scenario.trace, scenario.paper_traces)
