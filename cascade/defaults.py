@@ -52,11 +52,14 @@ def _stock_vllm(profile: Mapping[str, Any], model: Model | None, fields: Mapping
     chunk_size, sequences = (16_384, 1024) if hbm_gib >= 160 else (8192, 1024) if is_large else (2048, 256)
     sequences = min(sequences, _whole(fields.get("chunk_size")) or chunk_size)
     largest_graph = 1024 if profile.get("is_blackwell") else 512
+    decode_tokens = (_whole(fields.get("max_batch_size")) or sequences) * (
+        1 + (_whole(fields.get("draft_tokens")) or 0)
+    )
     return {
         **_STOCK,
         "chunk_size": chunk_size,
         "max_batch_size": sequences,
-        "cudagraph_tokens": min(2 * (_whole(fields.get("max_batch_size")) or sequences), largest_graph),
+        "cudagraph_tokens": min(2 * decode_tokens, largest_graph),
         "kv_dtype": model.kv_dtype if model else "bf16",
     }
 

@@ -15,7 +15,14 @@ REFERENCE_TOKENS = 4096
 
 
 def new_policy_state(
-    step_times: StepTimes, *, chunk_size: int, max_batch_size: int, block_size: int, hbm_tokens: int
+    step_times: StepTimes,
+    *,
+    chunk_size: int,
+    max_batch_size: int,
+    block_size: int,
+    hbm_tokens: int,
+    accepted_tokens: float = 1.0,
+    only_prefills: bool = False,
 ) -> PolicyState:
     """A state with the default guardband and no Tier-2 share."""
     table = new_table(
@@ -32,6 +39,10 @@ def new_policy_state(
         launch_floor_s=step_times.launch_floor_s,
         graph_tokens=step_times.graph_tokens,
         ranks=step_times.ranks,
+        only_prefills=only_prefills,
+        decode_tokens=step_times.decode_tokens,
+        accepted_tokens=accepted_tokens,
+        drafting_s=step_times.drafting_s,
         experts_s=step_times.experts_s,
         by_tokens_s=step_times.by_tokens_s,
     )
@@ -45,7 +56,7 @@ def believing(state: PolicyState, factor: float) -> PolicyState:
     if factor == 1:
         return state
     table = np.array([state])
-    for name in ("by_tokens_s", "experts_s", "launch_floor_s"):
+    for name in ("by_tokens_s", "experts_s", "drafting_s", "launch_floor_s"):
         table[name] *= factor
     for term in ("prefill_pair_s", "decode_context_s"):
         table["window"][term] *= factor
@@ -76,8 +87,8 @@ def chunk_pairs(state: PolicyState, context_tokens: int, new_tokens: int) -> flo
 @compiled
 def step_s(state: PolicyState, decodes: int, decode_context: int, prefill_tokens: int, pairs: float) -> float:
     """The time of one pass over a batch. Any other attention ranks are taken to have these decodes, and no prefill."""
-    tokens, own_s = decodes + prefill_tokens, rank_s(state, decodes, decode_context, prefill_tokens, pairs)
-    return together_s(state, own_s, tokens, prefill_tokens + decodes * state.ranks)
+    tokens, own_s = decodes * state.decode_tokens, rank_s(state, decodes, decode_context, prefill_tokens, pairs)
+    return together_s(state, own_s, tokens + prefill_tokens, tokens * state.ranks + prefill_tokens)
 
 
 @compiled
@@ -85,13 +96,15 @@ def rank_s(state: PolicyState, decodes: int, decode_context: int, prefill_tokens
     """What an attention rank does by itself. Windows count as if all contexts were equal, which errs long."""
     attention, window = state.mixed if prefill_tokens else state.decode_only, state.window
     seconds = (
-        _by_tokens_s(state.by_tokens_s, decodes + prefill_tokens)
+        _by_tokens_s(state.by_tokens_s, decodes * state.decode_tokens + prefill_tokens)
         + attention.base_s
         + attention.decode_sequence_s * decodes
         + attention.decode_context_s * decode_context
         + attention.prefill_token_s * prefill_tokens
         + attention.prefill_pair_s * pairs
     )
+    if state.decode_tokens > 1:
+        seconds += state.drafting_s[decodes]
     if window.tokens:
         seconds += window.decode_context_s * min(decode_context, decodes * window.tokens)
         seconds += window.prefill_pair_s * min(pairs, prefill_tokens * window.tokens)
@@ -117,7 +130,7 @@ def chunked_s(
 ) -> float:
     """The same, in steps of any size."""
     new_tokens = tokens - reused_tokens
-    chunk = max(1, chunk_size - decodes)
+    chunk = max(1, chunk_size - decodes * state.decode_tokens)
     if state.window.tokens or state.reread_pairs or state.launch_floor_s:
         return _by_mean_chunk_s(state, chunk, tokens, reused_tokens, decodes, decode_context)
     whole_chunks, last_chunk = divmod(new_tokens, chunk)
@@ -143,6 +156,25 @@ def _by_mean_chunk_s(
 
 
 @compiled
+def backlog_s(instance: Instance, state: PolicyState, tokens: int) -> float:
+    """The time to prefill so many tokens of queued prompts. It leaves out attention's pairs, since they are many."""
+    decodes, context = instance.decodes, instance.decode_context_tokens
+    chunk = max(1, state.chunk_size - decodes * state.decode_tokens)
+    steps, rest = divmod(tokens, chunk)
+    seconds = steps * step_s(state, decodes, context, chunk, 0.0)
+    return seconds + (step_s(state, decodes, context, rest, 0.0) if rest else 0.0)
+
+
+@compiled
+def _most_decodes(state: PolicyState) -> int:
+    """That a prefill is expected to run beside. Drafts could fill a whole step, so they count up to half of one."""
+    if state.only_prefills:
+        return 0
+    most = state.max_batch_size - 1
+    return min(most, state.chunk_size // (2 * state.decode_tokens)) if state.decode_tokens > 1 else most
+
+
+@compiled
 def zero_load_recompute_s(request: Request, state: PolicyState) -> float:
     """Regime 1: an empty instance, and no reuse."""
     return prefill_s(state, request.prefill_tokens, 0, 0, 0)
@@ -163,7 +195,7 @@ def actual_load_s(request: Request, instance: Instance, state: PolicyState, reus
 @compiled
 def max_load_s(request: Request, instance: Instance, state: PolicyState, reused_tokens: int) -> float:
     """Regime 4: beside a full batch of decodes like the present ones, as far as HBM can hold them."""
-    decodes = state.max_batch_size - 1
+    decodes = max(_most_decodes(state), min(instance.decodes, state.max_batch_size - 1))
     most = max(state.hbm_tokens, instance.decode_context_tokens)  # shared prefixes let contexts exceed HBM
     context = min(instance.decode_context_tokens * decodes // max(1, instance.decodes), most)
     return prefill_s(state, request.prefill_tokens, reused_tokens, decodes, context)
@@ -203,10 +235,17 @@ def fill_estimates_s(state: PolicyState, requests: Table[Request], instances: Ta
 
 @compiled
 def default_guardband(state: PolicyState) -> float:
-    """The least γ with which an estimate made beside half a batch still holds once the batch is full."""
+    """The least γ with which an estimate made beside half a batch still holds once the batch is full.
+
+    A prefill pool has no decodes. There it is what the other attention ranks add, once they too have a chunk.
+    """
+    if state.only_prefills:
+        chunk = min(state.chunk_size, REFERENCE_TOKENS)
+        own_s = rank_s(state, 0, 0, chunk, attention_pairs(0, chunk))
+        return together_s(state, own_s, chunk, chunk * state.ranks) / together_s(state, own_s, chunk, chunk)
 
     def beside(decodes: int) -> float:
         return prefill_s(state, REFERENCE_TOKENS, 0, decodes, min(decodes * REFERENCE_TOKENS, state.hbm_tokens))
 
-    half_s, full_s = beside(state.max_batch_size // 2), beside(state.max_batch_size - 1)
+    half_s, full_s = beside((_most_decodes(state) + 1) // 2), beside(_most_decodes(state))
     return max(1.0, full_s / guarded_s(half_s, full_s, 1.0))

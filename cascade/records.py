@@ -36,6 +36,7 @@ class Request(Record):
     estimate_s: float  # Eq. 3 at the last restore decision or promotion
     admitted_s: float  # when it was last admitted
     memory: float  # the policy's own; zero at the start
+    handoff_s: float  # predicted, from the end of its prefill to its first token; zero unless a prefill pool has it
     index: Int32  # its row of the trace, which is the order of arrival unless it is played as sessions
     class_index: Int32  # its class, numbered from zero
     tenant_index: Int32  # its tenant; or its class, in a trace without tenants
@@ -69,8 +70,8 @@ class Instance(Record):
     prompt_tokens: int  # the sum of their whole prompts
     routed_requests: int  # since the start
     hbm_hit_tokens: int  # the prefix in its HBM of the request being routed
-    free_hbm_tokens: int  # that no admitted request holds; for the route and admit hooks
-    tpot_slack_s: float  # the longest step that leaves every decode within its TPOT target; for the chunk_size hook
+    free_hbm_tokens: int  # that no admitted request holds; for the route, admit and local_prefill hooks
+    tpot_slack_s: float  # the longest step that keeps every decode in its TPOT target; for chunk_size, local_prefill
 
 
 class Attention(Record):
@@ -92,7 +93,7 @@ class Window(Record):
 
 
 class PolicyState(Record):
-    """The settings, the step times and the policy's memory. There is one for the whole cluster."""
+    """The settings, the step times and the policy's memory. There is one for each pool of instances."""
 
     guardband: float  # γ of Eq. 3
     tier2_share: float  # of prefill tokens, kept for Tier-2
@@ -109,6 +110,10 @@ class PolicyState(Record):
     launch_floor_s: float  # the least that a step takes without a CUDA graph
     graph_tokens: int  # the largest step that has one
     ranks: int  # attention ranks that step together; a hook sees each of them as an instance
+    only_prefills: bool  # it is a prefill pool's
+    decode_tokens: int  # what a decode takes of a step's token budget: one, and its drafts
+    accepted_tokens: float  # what a step yields for a decode, on average
+    drafting_s: Annotated[Floats, (np.float64, (TABLE_TOKENS + 1,))]  # what drafting adds to a step, by its decodes
     experts_s: Annotated[Floats, (np.float64, (TABLE_TOKENS + 1,))]  # what several ranks share, by all their tokens
     by_tokens_s: Annotated[Floats, (np.float64, (TABLE_TOKENS + 1,))]  # a step's time but for attention, by its tokens
     memory: Annotated[Floats, (np.float64, (POLICY_MEMORY,))]  # the policy's own; zeros at the start

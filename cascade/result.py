@@ -17,11 +17,23 @@ FORMAT_VERSION = 1
 
 LENGTH_PERCENTILES = (50, 75, 90, 95, 99)
 LENGTH_BINS = ("p0-p50", "p50-p75", "p75-p90", "p90-p95", "p95-p99", "p99+")
-CAUSES = ("queue", "restore", "preemption", "compound", "infeasible", "tpot", "rejected", "timeout", "unsent")
+CAUSES = (
+    "queue",
+    "restore",
+    "preemption",
+    "compound",
+    "infeasible",
+    "tpot",
+    "rejected",
+    "timeout",
+    "unsent",
+    "transfer",
+)
+TTFT_PARTS = ("queue", "restore", "preempt", "prefill", "transfer")  # each is a column, in seconds
 # The keys of a provenance that hold warnings.
 CAVEATS = (
     *("extrapolation", "unused_route_hook", "played_open", "no_sessions"),
-    *("idle_clients", "young_sessions", "short_window", "loose_target", "long_prompts"),
+    *("idle_clients", "young_sessions", "short_window", "loose_target", "long_prompts", "unused_fields"),
 )
 LIVE_CAUSES = ("failed", "unattributed")  # only a replay against a server has these
 CHECKED_METRICS = ("ttft", "tpot")

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from cascade import catalog
 from cascade.errors import CascadeError, unknown_name
 from cascade.estimator import new_policy_state, prefill_s, step_s
+from cascade.fields import Slo
 from cascade.profiles.deployment import Deployment, deploy
 from cascade.records import Floats, PolicyState
-from cascade.scenario import Scenario, Slo
+from cascade.scenario import Scenario
 from cascade.scheduler.hooks import Hooks, described, is_built_in
 from cascade.scheduler.policies import compiled_hooks, with_router
 from cascade.traces.loading import load_trace
@@ -81,6 +82,10 @@ class Experiment:
     def longest_tokens(self) -> int:
         """The last token's KV is never computed, so HBM has room for one token more than it holds."""
         return min(self.scenario.max_model_len, self.deployment.longest_context_tokens + 1)
+
+    @property
+    def longest_prompt_tokens(self) -> int:
+        return min(self.longest_tokens - 1, self.deployment.prefill_pool.longest_context_tokens)
 
     def new_policy_state(self) -> PolicyState:
         return policy_state(self.scenario, self.deployment)
@@ -154,12 +159,19 @@ def _check_fits_in_memory(requests: int, remedy: str) -> None:
 
 
 def policy_state(scenario: Scenario, deployment: Deployment) -> PolicyState:
+    """Of the pool on which the policy runs."""
+    return pool_state(scenario.prefill_pool, deployment.prefill_pool, only_prefills=deployment.prefill is not None)
+
+
+def pool_state(scenario: Scenario, deployment: Deployment, *, only_prefills: bool = False) -> PolicyState:
     state = new_policy_state(
         deployment.step_times,
         chunk_size=scenario.chunk_size,
-        max_batch_size=scenario.max_batch_size,
+        max_batch_size=scenario.most_running,
         block_size=deployment.kv.block_size,
         hbm_tokens=deployment.hbm_tokens,
+        accepted_tokens=scenario.tokens_a_step,
+        only_prefills=only_prefills,
     )
     state.guardband = scenario.guardband or state.guardband
     state.tier2_share = scenario.tier2_share
@@ -175,7 +187,8 @@ def derived_targets(input_tokens: Integers, state: PolicyState) -> Targets:
 def usual_targets(scenario: Scenario, trace: Trace, deployment: Deployment) -> dict[str, Targets]:
     """What each class gets if neither `slo` nor the trace gives it a target: Table III, `fallback_slo`, or derived."""
     table_iii = catalog.shipped("paper")["slos"].get(deployment.served_model or scenario.model, {"ttft_s": {}})
-    state = policy_state(scenario, deployment)
+    # Of an instance that does both phases and has no drafts, so that neither choice moves its own target.
+    state = pool_state(scenario, replace(deployment, step_times=deployment.undrafted_times or deployment.step_times))
     targets = {}
     for index, name in enumerate(trace.class_names):
         if name in table_iii["ttft_s"]:

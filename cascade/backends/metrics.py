@@ -9,12 +9,13 @@ import polars as pl
 from cascade.backends.cluster.clients import LOST_AFTER_S, LOST_AFTER_TARGETS
 from cascade.backends.experiment import Experiment, check_warmup
 from cascade.estimator import fill_alone_s
-from cascade.result import CAUSES, LENGTH_BINS, LENGTH_PERCENTILES
+from cascade.result import CAUSES, LENGTH_BINS, LENGTH_PERCENTILES, TTFT_PARTS
+from cascade.scenario import Scenario
 from cascade.traces.playing import number_turns
 from cascade.traces.trace import Trace
 
 _MOST_TENANTS = 100  # in a summary; the table of requests has them all
-_OVERHEADS = {"queue": "queue_s", "restore": "restore_s", "preemption": "preempt_s"}
+_OVERHEADS = {"queue": "queue_s", "restore": "restore_s", "preemption": "preempt_s", "transfer": "transfer_s"}
 _ENDINGS = ("rejected", "timed_out", "is_unsent")  # the ways not to be served
 _HIT_COLUMNS = ("hbm_tokens", "dram_tokens", "nvme_tokens")
 
@@ -46,9 +47,10 @@ def request_table(experiment: Experiment, outcomes: pl.DataFrame) -> pl.DataFram
     is_shed = (
         column("rejected")
         & (column("generated_tokens") == 0)
-        & pl.Series(trace.input_tokens < experiment.longest_tokens)
+        & pl.Series(trace.input_tokens <= experiment.longest_prompt_tokens)
     )
     decode_s = column("last_token_s") - column("first_token_s")
+    outcomes = outcomes if scenario.prefill_instances else outcomes.with_columns(transfer_s=pl.lit(0.0))
     table = outcomes.cast({pl.Int32: pl.Int64}).select(
         "arrival_s",
         pl.Series("class", trace.class_names, pl.String).gather(trace.class_index),
@@ -59,13 +61,13 @@ def request_table(experiment: Experiment, outcomes: pl.DataFrame) -> pl.DataFram
         pl.Series("length_bin", LENGTH_BINS).gather(np.searchsorted(bin_edges, trace.input_tokens)),
         pl.Series("ttft_slo_s", experiment.ttft_target_s),
         pl.Series("tpot_slo_s", experiment.tpot_target_s),
-        if_served(column("instance") // scenario.attention_dp),
-        *([if_served(column("instance") % scenario.attention_dp).alias("rank")] if scenario.attention_dp > 1 else []),
+        *_place_columns(if_served(column("instance")), scenario.attention_dp, ""),
         if_served(column("budget_s")),
         if_served(column("first_token_s") - column("arrival_s")).alias("ttft_s"),
         if_decoded(decode_s / (column("generated_tokens") - 1)).alias("tpot_s"),
         if_decoded(column("max_token_gap_s")),
         if_served(column(*_OVERHEADS.values(), "prefill_s")),
+        *(if_served(each) for each in _handoff_columns(scenario)),
         column("last_token_s").alias("end_s"),
         *_HIT_COLUMNS,
         if_served(column("planned_reuse_tokens", "arrival_decodes", "arrival_context_tokens")),
@@ -88,6 +90,20 @@ def request_table(experiment: Experiment, outcomes: pl.DataFrame) -> pl.DataFram
         cause=violation_cause(),
     )
     return table.filter(is_due).sort("arrival_s", maintain_order=True) if experiment.sessions else table
+
+
+def _place_columns(rank: pl.Expr, ranks: int, prefix: str) -> list[pl.Expr]:
+    columns = [(rank // ranks).alias(f"{prefix}instance"), (rank % ranks).alias(f"{prefix}rank")]
+    return columns if ranks > 1 else columns[:1]
+
+
+def _handoff_columns(scenario: Scenario) -> list[pl.Expr]:
+    """A request that its decode instance prefilled has no prefill instance."""
+    if not scenario.prefill_instances:
+        return []
+    sender = pl.when(pl.col("transferred_tokens") > 0).then("sender")
+    place = _place_columns(sender, scenario.prefill_pool.attention_dp, "prefill_")
+    return [pl.col("decode_wait_s"), pl.col("transferred_tokens"), *place]
 
 
 def _session_columns(experiment: Experiment) -> list[pl.Series | pl.Expr]:
@@ -170,6 +186,7 @@ def summarize(experiment: Experiment, table: pl.DataFrame, engine_cpu_s: float) 
         **figures.row(0, named=True),
         "ttft_mean_s": _mean(measured["ttft_s"]),
         "tpot_mean_s": _mean(measured["tpot_s"]),
+        **{f"{part}_mean_s": _mean(measured[f"{part}_s"]) for part in TTFT_PARTS if f"{part}_s" in measured},
         "violation_rate_by_length": [by_length.get(name) for name in LENGTH_BINS],
         "violation_rate_by_class": by_class,
         "violations_by_cause": {cause: causes.get(cause, 0) for cause in CAUSES},
@@ -178,6 +195,31 @@ def summarize(experiment: Experiment, table: pl.DataFrame, engine_cpu_s: float) 
         **(_by_tenant(measured) if "tenant" in measured else {}),
         **(_by_session(table) if "agent" in measured else {}),
         "engine_cpu_s": engine_cpu_s,
+    }
+
+
+def summarize_pools(experiment: Experiment, table: pl.DataFrame, prefill_busy_s: float) -> dict[str, Any]:
+    """How hard each of two pools, and the links between them, worked from the warm-up to the last first token."""
+    scenario, decode = experiment.scenario, experiment.deployment
+    if decode.prefill is None:
+        return {}
+    first_s, start_s = pl.col("arrival_s") + pl.col("ttft_s"), scenario.warmup_s
+    measured = table.filter(~pl.col("warmup"), pl.col("ttft_s").is_not_null())
+    end_s = table.select(first_s.fill_null(pl.col("end_s")).max()).item()
+    span_s, ranks = end_s - start_s or 1.0, scenario.instances * scenario.attention_dp
+    decoding_s = table.select(pl.col("end_s").clip(start_s, end_s) - first_s.clip(start_s, end_s)).to_series()
+    pulled_tokens = measured.filter(pl.col("transferred_tokens") > 0)["transferred_tokens"].to_numpy()
+    pulled_gb = (pulled_tokens.sum() * decode.kv.bytes_per_token + len(pulled_tokens) * decode.kv.state_bytes) / 1e9
+    senders = scenario.prefill_instances * scenario.prefill_pool.attention_dp
+    gb_per_s = min(ranks * decode.handoff_gb_per_s, senders * decode.prefill.handoff_gb_per_s)
+    return {
+        "prefill_gpus": scenario.prefill_pool.gpus,
+        "prefill_utilization": min(1.0, prefill_busy_s / span_s),
+        "transfer_utilization": float(pulled_gb / gb_per_s / span_s),
+        "decode_batch_mean": float(decoding_s.drop_nulls().to_numpy().sum() / span_s / ranks),
+        "decode_wait_mean_s": _mean(measured["decode_wait_s"]),
+        "transfer_p99_s": measured["transfer_s"].quantile(0.99, "linear"),
+        "local_prefill_fraction": (measured["transferred_tokens"] == 0).mean(),
     }
 
 

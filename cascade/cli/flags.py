@@ -24,6 +24,7 @@ Function = TypeVar("Function", bound=Callable[..., None])
 _HEADINGS = {
     "trace": "Workload",
     "model": "Deployment",
+    "prefill_instances": "Disaggregation",
     "hbm_kv_tokens": "KV tiers",
     "policy": "Control plane",
 }

@@ -7,10 +7,10 @@ import typer
 
 from cascade import catalog
 from cascade.errors import printable, unknown_name
+from cascade.fields import KvDtype
 from cascade.models.shape import BYTES_PER_VALUE, LayerGroup, Model
 from cascade.models.sources import load_model
 from cascade.profiles.shard import Shard, precisions_for
-from cascade.scenario import KvDtype
 
 
 def show(

@@ -9,7 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 
 from cascade import catalog, storage
 from cascade.errors import CascadeError, printable, unknown_name
-from cascade.scenario import LOAD_FIELDS, Scenario
+from cascade.fields import LOAD_FIELDS
+from cascade.scenario import Scenario
 from cascade.traces.loading import PaperTraces, is_synthetic
 from cascade.workload import depends_on_seed
 

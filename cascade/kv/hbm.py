@@ -26,7 +26,8 @@ def free_tokens(kv: KvManager, instance: int) -> int:
 
 @inlined
 def _own_blocks(kv: KvManager, claim: Claim, tokens: int) -> int:
-    return -(-tokens // kv.settings.block_size) - kv.runs[claim.own_run].start + claim.state_blocks
+    beside_kv = claim.state_blocks + kv.settings.draft_blocks
+    return -(-tokens // kv.settings.block_size) - kv.runs[claim.own_run].start + beside_kv
 
 
 @compiled

@@ -82,6 +82,7 @@ class Settings(Record):
     instances_per_node: int
     stages_in_dram: bool  # else every transfer waits for admission
     keeps_prefixes: bool
+    draft_blocks: int  # that an admitted request holds for its drafts
     to_state: int  # in `copies`, from a copy to its state; 0 for a model without states
 
 
@@ -144,6 +145,7 @@ def new_kv_manager(
         instances_per_node=deployment.instances_per_node,
         stages_in_dram=deployment.dram_blocks > 0 and not blocking_restore,
         keeps_prefixes=prefix_caching,
+        draft_blocks=layout.draft_blocks,
         to_state=to_state,
     )
     states = (

@@ -10,7 +10,8 @@ from pydantic import Field, ValidationError, model_validator
 
 from cascade import catalog, storage
 from cascade.errors import CascadeError, unknown_name
-from cascade.scenario import Real, Scenario, Settings, Slo
+from cascade.fields import Real, Settings, Slo
+from cascade.scenario import Scenario
 from cascade.traces.trace import DEFAULT_CLASS, EXTRA_COLUMNS
 
 FORMAT_VERSION = 1

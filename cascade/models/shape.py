@@ -1,6 +1,6 @@
 """A model as a few groups of like layers. Every size is for one of `gpus` tensor-parallel GPUs, or for the whole."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 # The 4-bit formats keep a scale: 8 bits for 16 values in NVFP4, 8 for 32 in MXFP4, and 16 for 32 in INT4.
@@ -222,6 +222,18 @@ class Model:
     def memory(self, kv_dtype: str, gpus: int = 1) -> Memory:
         parts = ([layers * size for size in attention.memory(kv_dtype, gpus)] for layers, attention, _ in self.groups)
         return Memory(*map(sum, zip(*parts, strict=True)))
+
+    @property
+    def draft_layer(self) -> LayerGroup:
+        """Assumed to be one more of its commonest layers that keep every token, as multi-token prediction has it."""
+        group = max(self.groups, key=lambda group: (group.attention.memory("bf16").per_token > 0, group.layers))
+        return group._replace(layers=1)
+
+    @property
+    def with_draft_layer(self) -> "Model":
+        kind = self.draft_layer[1:]
+        groups = (group._replace(layers=group.layers + (group[1:] == kind)) for group in self.groups)
+        return replace(self, groups=tuple(groups))
 
     def weights_name(self, precisions: Precisions) -> str:
         """A checkpoint goes by the precision of most of its weights."""

@@ -1,6 +1,7 @@
 """A model on a scenario's hardware: what one instance can hold, and how fast it computes and moves KV."""
 
 import math
+import re
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -9,9 +10,11 @@ from pydantic import ValidationError
 
 from cascade import catalog, locations, storage
 from cascade.errors import CascadeError, unknown_name
+from cascade.fields import POOL_FIELDS
 from cascade.models.shape import DenseShape, Model
 from cascade.models.sources import load_model
 from cascade.profiles.composition import all_reduce_s, compose_step_times, crosses_network, exchange_of, launches_of
+from cascade.profiles.drafting import with_drafting
 from cascade.profiles.hardware import FORMAT_VERSION, Coverage, HardwareProfile, Sourced
 from cascade.profiles.layers import LayerProfile
 from cascade.profiles.overheads import SEQUENCE_OVERHEAD_S, Overheads, fitted_overheads, sustained, with_launch_floor
@@ -32,6 +35,9 @@ _KINDS: dict[str, type[Profile]] = {catalog.LAYER_PROFILE: LayerProfile, catalog
 _MEASURED_IN = ("model", "weights", "kv_dtype")
 # Nothing tells a client how large a server's disk is.
 _ASSUMED_DISK_GB = 1e6
+
+# Assumed: paged KV moves at half of a GPU's link, and no faster than NIXL has been reported to go over NVLink.
+_HANDOFF_SHARE, _MOST_HANDOFF_GB_PER_S = 0.5, 48.0
 
 _LARGE_STEP_TOKENS = 2048
 _MOSTLY = 2 / 3
@@ -67,6 +73,14 @@ class Deployment:
     overheads: Overheads = field(default_factory=Overheads)
     scaled_kernels: tuple[str, ...] = ()
     slow_all_reduce: str | None = None
+    handoff_gb_per_s: float = math.inf  # an instance, to or from another pool
+    undrafted_times: StepTimes | None = None  # if it speculates
+    prefill: "Deployment | None" = None  # if this is a decode pool
+
+    @property
+    def prefill_pool(self) -> "Deployment":
+        """Where the policy and the KV tiers are."""
+        return self.prefill or self
 
     @property
     def kv_bytes_per_token(self) -> float:
@@ -84,7 +98,42 @@ class Deployment:
 
 def deploy(scenario: Scenario, overheads: Overheads | None = None) -> Deployment:
     """Put the scenario's model on its hardware, or say why it cannot run there."""
+    if not scenario.prefill_instances:
+        return _deploy_pool(scenario, overheads)
+    decode = _one_of_two(scenario.model_copy(update={"dram_gb": 0, "nvme_gb": 0}), overheads, "decode")
+    prefill = _one_of_two(scenario.prefill_pool, overheads, "prefill")
+    link = () if scenario.kv_transfer_gb_per_s else ("kv_transfer_gb_per_s",)
+    return replace(
+        decode,
+        prefill=prefill,
+        assumed=tuple(dict.fromkeys([*prefill.assumed, *decode.assumed, *link])),
+        scaled_kernels=tuple(dict.fromkeys([*prefill.scaled_kernels, *decode.scaled_kernels])),
+        slow_all_reduce=prefill.slow_all_reduce,
+    )
+
+
+def _one_of_two(pool: Scenario, overheads: Overheads | None, role: str) -> Deployment:
+    """An error says which pool it is about, and names that pool's fields."""
+    try:
+        deployment = _deploy_pool(pool, overheads)
+    except CascadeError as error:
+        fields = "|".join(name for name in POOL_FIELDS if name != "hardware")
+        cause = re.sub(rf"(?<= )({fields})\b", r"prefill_\1", str(error)) if role == "prefill" else error
+        raise CascadeError(f"In the {role} pool: {cause}") from None
+    if deployment.served_model:
+        raise CascadeError(
+            f"{pool.hardware} is of a server that does both phases, and has no size or link for a KV transfer. "
+            f"Give the {role} pool a GPU's name, or set prefill_instances to 0."
+        )
+    return deployment
+
+
+def _deploy_pool(scenario: Scenario, overheads: Overheads | None) -> Deployment:
     profile = load_profile(scenario.hardware)
+    if not isinstance(profile, HardwareProfile) and scenario.draft_tokens:
+        raise CascadeError(
+            f"{scenario.hardware} has no times for drafting. Use a GPU's name, or set draft_tokens to 0."
+        )
     if not isinstance(profile, HardwareProfile) and (scenario.expert_parallel, scenario.attention_dp) != (1, 1):
         raise CascadeError(f"{scenario.hardware} is of one deployment. Leave expert_parallel and attention_dp unset.")
     if isinstance(profile, ServerProfile):
@@ -97,11 +146,14 @@ def deploy(scenario: Scenario, overheads: Overheads | None = None) -> Deployment
         times = replace(profile.step_times, launches=launches_of(shard)).plus_per_sequence(max(0, unmeasured_s))
         return _from_kernels(scenario, profile, shard, times, overheads)
     shard, is_shipped = place(scenario, profile), scenario.hardware in catalog.hardware_names()
-    times, scaled = _on_shipped(shard, scenario.hardware) if is_shipped else compose_step_times(shard, profile)
+    times, scaled = _on_shipped(shard, scenario.hardware) if is_shipped else _composed(shard, profile)
     sequence_s = fitted.sequence_s if scenario.async_scheduling else SEQUENCE_OVERHEAD_S
     times = sustained(times, overheads).plus_per_sequence(sequence_s)
+    undrafted = scenario.draft_tokens and _deploy_pool(scenario.model_copy(update={"draft_tokens": 0}), fitted)
     return replace(
         _from_kernels(scenario, profile, shard, times, overheads),
+        model=undrafted.model if undrafted else shard.model,
+        undrafted_times=undrafted.step_times if undrafted else None,
         gpu=profile.name.removesuffix("_sxm"),
         scaled_kernels=(*scaled, *["all-to-all between nodes"] * crosses_network(shard, profile)),
         slow_all_reduce=_slow_all_reduce(shard, profile, times),
@@ -125,7 +177,12 @@ def _shipped(name: str) -> Profile:
 @lru_cache(maxsize=32)
 def _on_shipped(shard: Shard, name: str) -> tuple[StepTimes, list[str]]:
     """A search or a sweep deploys the same shard many times."""
-    return compose_step_times(shard, cast(HardwareProfile, _shipped(name)))
+    return _composed(shard, cast(HardwareProfile, _shipped(name)))
+
+
+def _composed(shard: Shard, hardware: HardwareProfile) -> tuple[StepTimes, list[str]]:
+    times, scaled = compose_step_times(shard, hardware)
+    return with_drafting(times, shard, hardware) if shard.draft_tokens else times, scaled
 
 
 def _read(path: storage.PathLike) -> Profile:
@@ -199,11 +256,10 @@ def _from_kernels(
     dram_gb_per_s = (scenario.dram_gb_per_s or figures.dram_gb_per_s_per_gpu.value * shard.gpus) / ranks
     nvme_gb_per_s = scenario.nvme_gb_per_s or figures.nvme_gb_per_s.value
     remote_gb_per_s = scenario.remote_gb_per_s or figures.remote_gb_per_s_per_gpu.value * node_gpus
+    handoff_gb_per_s = min(_HANDOFF_SHARE * figures.remote_gb_per_s_per_gpu.value, _MOST_HANDOFF_GB_PER_S) * shard.gpus
     hbm_tokens = scenario.hbm_kv_tokens // ranks if scenario.hbm_kv_tokens else rank_kv_tokens(scenario, shard, figures)
-    if hbm_tokens < kv.least_tokens:
-        raise CascadeError(
-            f"One sequence of {scenario.model} needs hbm_kv_tokens of {kv.least_tokens * ranks:,} or more."
-        )
+    if hbm_tokens < (least_tokens := math.ceil(kv.least_tokens / kv.block_size) * kv.block_size):
+        raise CascadeError(f"One sequence of {scenario.model} needs hbm_kv_tokens of {least_tokens * ranks:,} or more.")
     return Deployment(
         weights=shard.model.weights_name(shard.precisions),
         step_times=with_launch_floor(times, overheads, scenario.cudagraph_tokens),
@@ -219,6 +275,7 @@ def _from_kernels(
         coverage=hardware.coverage,
         model=shard.model,
         overheads=overheads,
+        handoff_gb_per_s=(scenario.kv_transfer_gb_per_s or handoff_gb_per_s) / ranks,
     )
 
 

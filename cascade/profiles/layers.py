@@ -5,6 +5,7 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import PositiveInt, model_validator
 
+from cascade.fields import KvDtype, Weights
 from cascade.models.shape import BYTES_PER_VALUE, DenseShape
 from cascade.profiles.hardware import (
     FIRST_VERSION,
@@ -19,7 +20,6 @@ from cascade.profiles.hardware import (
 )
 from cascade.profiles.shard import Shard, precisions_for
 from cascade.profiles.step_times import TABLE_TOKENS, AttentionTerms, StepTimes, along, never_falling
-from cascade.scenario import KvDtype, Weights
 
 
 class MeasuredDeployment(Stored):

@@ -60,6 +60,7 @@ def sustained(times: StepTimes, overheads: Overheads) -> StepTimes:
         times,
         by_tokens_s=slowed(times.by_tokens_s),
         experts_s=slowed(times.experts_s),
+        drafting_s=slowed(times.drafting_s),
         mixed=mixed._replace(
             prefill_token_s=mixed.prefill_token_s * factor, prefill_pair_s=mixed.prefill_pair_s * factor
         ),

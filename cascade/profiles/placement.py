@@ -31,6 +31,7 @@ class KvLayout(NamedTuple):
     window_bytes_per_token: float = 0.0
     recurrent_bytes: float = 0.0
     copies: int = 1  # in HBM, of what a lower tier keeps once
+    draft_tokens: int = 0
 
     @classmethod
     def of(cls, shard: Shard, block_size: int) -> "KvLayout":
@@ -45,7 +46,9 @@ class KvLayout(NamedTuple):
             )
             page_tokens = memory.recurrent / linear / (memory.per_token / others)
             block_size = max(block_size, math.ceil(page_tokens / _BLOCK_ALIGNMENT) * _BLOCK_ALIGNMENT)
-        return cls(block_size, memory.per_token, shard.model.window_tokens, *memory[1:], shard.copies)
+        return cls(
+            block_size, memory.per_token, shard.model.window_tokens, *memory[1:], shard.copies, shard.draft_tokens
+        )
 
     @property
     def state_bytes(self) -> float:
@@ -61,9 +64,17 @@ class KvLayout(NamedTuple):
         return blocks
 
     @property
+    def draft_blocks(self) -> int:
+        """What a running sequence keeps for its drafts: their KV, and for each a recurrent state to fall back to."""
+        draft_bytes = self.bytes_per_token + self.window_bytes_per_token + self.recurrent_bytes
+        return math.ceil(self.draft_tokens * draft_bytes / (self.block_size * self.bytes_per_token or 1))
+
+    @property
     def least_tokens(self) -> int:
-        """The HBM that one sequence of one block needs."""
-        return (1 + int(self.state_blocks(self.window_tokens))) * self.block_size
+        """The HBM that one sequence of one block needs. Its last step can accept drafts beyond its end."""
+        return (
+            1 + int(self.state_blocks(self.window_tokens)) + self.draft_blocks
+        ) * self.block_size + self.draft_tokens
 
     @property
     def written_bytes_per_token(self) -> float:
@@ -79,8 +90,9 @@ class KvLayout(NamedTuple):
 def place(scenario: Scenario, hardware: HardwareProfile) -> Shard:
     model = load_model(scenario.model)
     check_context(scenario, model)
-    layout = (scenario.tensor_parallel, scenario.attention_dp, scenario.expert_parallel)
-    shard = Shard(model, _precisions(scenario, model, hardware), scenario.kv_dtype, *layout)
+    layout = (scenario.tensor_parallel, scenario.attention_dp, scenario.expert_parallel, scenario.draft_tokens)
+    served = model.with_draft_layer if scenario.draft_tokens else model
+    shard = Shard(served, _precisions(scenario, model, hardware), scenario.kv_dtype, *layout)
     widths = [gpus for gpus in (1, *hardware.all_reduce) if replace(shard, tensor_parallel=gpus).splits_evenly]
     if shard.tensor_parallel not in widths:
         cause = (

@@ -27,6 +27,7 @@ class Shard:
     tensor_parallel: int
     attention_dp: int = 1
     expert_parallel: int = 1
+    draft_tokens: int = 0  # if above 0, the model has its draft layer among the others
 
     @property
     def gpus(self) -> int:

@@ -42,6 +42,8 @@ class StepTimes:
     launches: int = 0  # of kernels, in a step
     launch_floor_s: float = 0.0  # the least that a step takes without a CUDA graph
     graph_tokens: int = 0  # the largest step that has one
+    decode_tokens: int = 1  # that a decode has in a step: one, and its drafts
+    drafting_s: Floats = field(default_factory=lambda: np.zeros(TABLE_TOKENS + 1))  # by the number of decodes
 
     def plus_per_sequence(self, seconds: float) -> "StepTimes":
         decode_only, mixed = (

@@ -19,10 +19,11 @@ from cascade.backends.experiment import Experiment
 from cascade.backends.native import driver
 from cascade.backends.native.watchers import Watcher
 from cascade.errors import CascadeWarning
-from cascade.profiles.deployment import extrapolation
+from cascade.profiles.deployment import Deployment, extrapolation
 from cascade.profiles.evidence import deployment_notes
 from cascade.progress import Progress, progress_bar
 from cascade.result import CAVEATS, RunRecord
+from cascade.scenario import Scenario
 
 
 def warn_of_caveats(provenances: Iterable[dict[str, Any]]) -> None:
@@ -45,16 +46,21 @@ def run_experiment(experiment: Experiment, report: Progress, watcher: Watcher | 
         experiment = experiment.with_more_sessions()
     requests = metrics.request_table(experiment, outcomes.requests)
     summary = metrics.summarize(experiment, requests, outcomes.engine_cpu_s)
+    summary |= metrics.summarize_pools(experiment, requests, outcomes.prefill_busy_s)
     origin: dict[str, Any] = provenance(experiment) | workload_caveats(experiment, requests)
     if is_on_vidur:
         origin["versions"]["vidur"] = vidur.VERSION
-    if too_far := extrapolation(experiment.scenario, experiment.deployment.coverage, requests):
+    scenario, deployment = experiment.scenario, experiment.deployment
+    too_far = extrapolation(scenario, deployment.coverage, requests)
+    if deployment.prefill:
+        too_far = too_far or extrapolation(scenario.prefill_pool, deployment.prefill.coverage, requests)
+    if too_far:
         origin["extrapolation"] = too_far
     return RunRecord(experiment.scenario, summary, requests, origin)
 
 
 def provenance(experiment: Experiment) -> dict[str, Any]:
-    trace, deployment, block_size = experiment.trace, experiment.deployment, experiment.deployment.kv.block_size
+    trace, deployment, tiered = experiment.trace, experiment.deployment, experiment.deployment.prefill_pool
     versions = {module.__name__: module.__version__ for module in (cascade, numba, np, pl)}
     return {
         "versions": {**versions, "python": platform.python_version()},
@@ -66,14 +72,29 @@ def provenance(experiment: Experiment) -> dict[str, Any]:
         "slo": {name: dataclasses.asdict(targets) for name, targets in experiment.targets.items()},
         "kv_bytes_per_token": deployment.kv_bytes_per_token,
         "state_bytes_per_sequence": deployment.kv.state_bytes,
-        "stored_bytes_per_token": deployment.kv.stored_bytes_per_token,
-        "block_size": block_size,
+        "stored_bytes_per_token": tiered.kv.stored_bytes_per_token,
+        "block_size": deployment.kv.block_size,
         "hbm_kv_tokens": deployment.hbm_tokens * experiment.scenario.attention_dp,
-        "dram_kv_tokens": deployment.dram_blocks * block_size,
-        "nvme_kv_tokens": deployment.nvme_blocks * block_size,
+        "dram_kv_tokens": tiered.dram_blocks * tiered.kv.block_size,
+        "nvme_kv_tokens": tiered.nvme_blocks * tiered.kv.block_size,
         "assumed_figures": list(deployment.assumed),
+        **_of_prefill_pool(experiment.scenario, deployment),
         **deployment_notes(experiment.scenario, deployment),
         **({"assumed_think_times": plan.assumed} if (plan := experiment.sessions) and plan.assumed else {}),
         **({"unused_route_hook": unused} if (unused := experiment.unused_route_hook) else {}),
         **({"served_model": deployment.served_model} if deployment.served_model else {}),
+    }
+
+
+def _of_prefill_pool(scenario: Scenario, decode: Deployment) -> dict[str, Any]:
+    if (prefill := decode.prefill) is None:
+        return {}
+    ranks = scenario.prefill_pool.attention_dp
+    return {
+        "prefill_weights": prefill.weights,
+        "prefill_hbm_kv_tokens": prefill.hbm_tokens * ranks,
+        "kv_transfer_gb_per_s": {
+            "prefill": prefill.handoff_gb_per_s * ranks,
+            "decode": decode.handoff_gb_per_s * scenario.attention_dp,
+        },
     }

@@ -53,7 +53,10 @@ class Keys:
             "scenario": fields,
             "trace": trace,
             "model": self._model(scenario.model),
-            "hardware": scenario.hardware in catalog.hardware_names() or self._checksum(scenario.hardware),
+            "hardware": [
+                name in catalog.hardware_names() or self._checksum(name)
+                for name in (scenario.hardware, scenario.prefill_pool.hardware)
+            ],
             "policy": snapshot and snapshot.fingerprint,
         }
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

@@ -48,8 +48,8 @@ class Decision:
 
 class OneRequest:
     def __init__(self, scenario: Scenario) -> None:
-        self.deployment = deploy(scenario)
-        self.state = policy_state(scenario, self.deployment)
+        deployment = deploy(scenario)
+        self.deployment, self.state = deployment.prefill_pool, policy_state(scenario, deployment)
         self._request, self._instance, self._offer = (new_table(kind, 1)[0] for kind in (Request, Instance, Offer))
         self._links = idle_links(self.deployment, self.deployment.kv_bytes_per_token)
 

@@ -20,6 +20,8 @@ from cascade.scenario import Scenario
 from cascade.traces.loading import load_trace
 
 SHIPPED = [locations.DATA / "measured" / f"{name}_closed_loop.csv" for name in ("vllm_llama70b", "moe")]
+# Nothing is fitted to these.
+SHIPPED_TWO_POOLS = locations.DATA / "measured" / "disaggregated_closed_loop.csv"
 
 # What a plain vLLM server is, whatever else is said of it.
 ONE_VLLM = {"instances": 1, "preset": "vllm", "dram_gb": 0, "nvme_gb": 0}
@@ -28,6 +30,9 @@ USUAL = {
     **{"kv_dtype": "fp8", "chunk_size": 8192, "cudagraph_tokens": 512, "gpu_memory_utilization": 0.9},
     **{"shortest_percent": 80, "requests_per_client": 10},
 }
+# As in most of srt-slurm's recipes: large prefill steps without CUDA graphs, and a graph for every decode step.
+_USUAL_TWO_POOLS = {"prefill_chunk_size": 16_384, "prefill_cudagraph_tokens": 0, "cudagraph_tokens": 8192}
+_RENAMED = {"workers": "instances", "prefill_workers": "prefill_instances", "speculation": "draft_tokens"}
 _TUNED_GRAPH_TOKENS = 2048  # in the recipes that set chunk_tokens
 _SYNONYMS = {"ttft_mean_ms": "ttft_ms", "tpot_mean_ms": "tpot_ms"}
 _LENGTHS = ("input_tokens", "output_tokens")
@@ -63,7 +68,7 @@ def experiment_of(scenario: Scenario, overheads: Overheads | None) -> Experiment
 
 def scenario_of(point: Mapping[str, Any], overrides: Mapping[str, Any]) -> Scenario:
     """Any column that is named after a Scenario's field sets it. Lengths are drawn evenly, up to the stated ones."""
-    given = USUAL | recorded(point)
+    given = usual_for(point) | recorded(point)
     percent, per_client = (_whole(given, name) for name in ("shortest_percent", "requests_per_client"))
     count = point["concurrency"] * per_client
     if percent > 100 or not 0 < count <= _MOST_REQUESTS or 0 in (point[name] for name in _LENGTHS):
@@ -78,10 +83,18 @@ def scenario_of(point: Mapping[str, Any], overrides: Mapping[str, Any]) -> Scena
     most_sequences = min(point["concurrency"], _whole({**fields, **overrides}, "chunk_size"))
     usual = {**ONE_VLLM, "prefix_caching": False, "max_batch_size": most_sequences}
     scenario = Scenario(**{**usual, **fields, **overrides, "trace": trace})
-    gpus = scenario.gpus // scenario.instances
-    if "gpus_per_worker" in given and not overrides and _whole(given, "gpus_per_worker") != gpus:
-        raise CascadeError(f"gpus_per_worker must be tensor_parallel × attention_dp, which is {gpus}.")
+    for prefix, pool in {
+        "": scenario,
+        **({"prefill_": scenario.prefill_pool} if scenario.prefill_instances else {}),
+    }.items():
+        name, gpus = f"{prefix}gpus_per_worker", pool.tensor_parallel * pool.attention_dp
+        if name in given and not overrides and _whole(given, name) != gpus:
+            raise CascadeError(f"{name} must be {prefix}tensor_parallel × {prefix}attention_dp, which is {gpus}.")
     return scenario
+
+
+def usual_for(point: Mapping[str, Any]) -> dict[str, Any]:
+    return USUAL | (_USUAL_TWO_POOLS if recorded(point).get("prefill_instances", "0") != "0" else {})
 
 
 def recorded(point: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,16 +104,15 @@ def recorded(point: Mapping[str, Any]) -> dict[str, Any]:
         name: re.sub(r"^(\d+)\.0$", r"\1", cell) if isinstance(cell, str) else cell for name, cell in point.items()
     }
     cells = {name: cell for name, cell in cells.items() if cell != ""}
-    if cells.get("speculation", "none") not in ("none", "0") or cells.get("prefill_workers", "0") != "0":
-        raise CascadeError("Speculative decoding and disaggregation are not modelled. Leave such rows out.")
+    if cells.get("speculation") == "none":
+        cells["speculation"] = "0"
+    cells = {field: cells[name] for name, field in _RENAMED.items() if name in cells} | cells
     if cells.get("checkpoint") in catalog.model_ids():
         if load_model(cells["checkpoint"]) != load_model(cells["model"]):
             raise CascadeError(f"{cells['checkpoint']} is not a checkpoint of {cells['model']}. Correct one of them.")
         cells = {"kv_dtype": None, **cells, "model": cells["checkpoint"]}
     if "chunk_tokens" in cells:
         cells = {"chunk_size": cells["chunk_tokens"], "cudagraph_tokens": _TUNED_GRAPH_TOKENS, **cells}
-    if "workers" in cells:
-        cells = {"instances": cells["workers"], **cells}
     if "shortest_fraction" in cells:
         try:
             cells["shortest_percent"] = round(100 * float(cells["shortest_fraction"].replace(",", ".")))

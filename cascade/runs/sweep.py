@@ -14,13 +14,14 @@ import polars as pl
 from cascade import catalog
 from cascade.backends.experiment import usual_targets
 from cascade.errors import CascadeError, CascadeWarning
+from cascade.fields import Slo
 from cascade.profiles.deployment import deploy
 from cascade.result import LENGTH_BINS
 from cascade.runs.batch import describe_failures, run_batch
 from cascade.runs.execution import warn_of_caveats
 from cascade.runs.jobs import Job, Outcome
 from cascade.runs.keys import Keys
-from cascade.scenario import LOADING_FIELDS, Scenario, Slo, scenario_fields
+from cascade.scenario import LOADING_FIELDS, Scenario, scenario_fields
 from cascade.traces.trace import DEFAULT_CLASS, with_lengths_scaled
 
 _WORKLOAD_FIELDS = LOADING_FIELDS.keys() - {"seed"}  # another seed is another draw of the same workload

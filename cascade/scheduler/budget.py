@@ -19,8 +19,8 @@ def remaining_budget_s(initial_budget_s: float, arrival_s: float, now_s: float) 
 
 @compiled
 def budget_left_s(request: Request, latency_s: float, now_s: float) -> float:
-    """Eq. 4 and 5 together, for a prefill that would take `latency_s` from now."""
-    initial_budget_s = budget_s(request.deadline_s - request.arrival_s, latency_s)
+    """Eq. 4 and 5 together, for a prefill that would take `latency_s` from now, and any hand-off after it."""
+    initial_budget_s = budget_s(request.deadline_s - request.arrival_s, latency_s + request.handoff_s)
     return remaining_budget_s(initial_budget_s, request.arrival_s, now_s)
 
 

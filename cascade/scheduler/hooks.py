@@ -23,7 +23,7 @@ CountHook = Callable[[Request, Instance, PolicyState], int]
 RestoreHook = Callable[[Request, Instance, PolicyState, Offer], int]
 AcceptHook = Callable[[Request, Instance, PolicyState, Offer], bool]
 AdmitHook = Callable[[Request, Instance, PolicyState], bool]
-SpillHook = Callable[[Request, Instance, PolicyState, float], bool]
+TimedHook = Callable[[Request, Instance, PolicyState, float], bool]
 AfterStepHook = Callable[[Request, Instance, PolicyState], None]
 
 
@@ -33,11 +33,12 @@ class Hooks(NamedTuple):
     tier: CountHook
     restore: RestoreHook
     victim: RankHook
-    spill: SpillHook
+    spill: TimedHook
     chunk_size: CountHook
     after_step: AfterStepHook
     accept: AcceptHook
     admit: AdmitHook
+    local_prefill: TimedHook
 
 
 _RECORDS = tuple(map(numba_type, (Request, Instance, PolicyState)))
@@ -54,6 +55,7 @@ _SIGNATURES = {
     "after_step": types.none(*_RECORDS),
     "accept": types.boolean(*_RECORDS, _OFFER),
     "admit": types.boolean(*_RECORDS),
+    "local_prefill": types.boolean(*_RECORDS, types.float64),
 }
 
 # Compiled code takes any policy's hooks as function pointers, so a new policy compiles alone.

@@ -51,7 +51,7 @@ def plan_step(scheduler: Scheduler, engine: Engine, number: int, may_admit: bool
     index = _next_in_line(scheduler, engine, instance)
     if index == NOBODY:
         return
-    token_budget = _step_tokens(scheduler, engine, instance, index) - instance.decodes
+    token_budget = _step_tokens(scheduler, engine, instance, index) - instance.decodes * scheduler.state.decode_tokens
     if token_budget > 0 and instance.tier2_pending_tokens:
         token_budget -= _serve_tier2_share(scheduler, engine, instance, index, token_budget)
 

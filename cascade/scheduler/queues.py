@@ -110,7 +110,7 @@ def expect_reuse(scheduler: Scheduler, index: int, reused_tokens: int) -> None:
     request.computed_tokens = reused_tokens
     estimate_again(scheduler, index)
     if request.tier == UNPLACED:
-        request.budget_s = budget_s(request.deadline_s - request.arrival_s, request.estimate_s)
+        request.budget_s = budget_s(request.deadline_s - request.arrival_s, request.estimate_s + request.handoff_s)
 
 
 @compiled

@@ -21,7 +21,9 @@ def load_aware(request: Request, instance: Instance, state: PolicyState) -> tupl
 @compiled
 def decode_load_s(instance: Instance, state: PolicyState) -> float:
     """The time that its requests add to a step, and a step's share of the wait for a batch slot."""
-    step_s = instance.unfinished_requests * (_prefill_token_s(state) + state.decode_only.decode_sequence_s)
+    step_s = instance.unfinished_requests * (
+        state.decode_tokens * _prefill_token_s(state) + state.decode_only.decode_sequence_s
+    )
     step_s += instance.prompt_tokens * state.decode_only.decode_context_s
     without_a_slot = instance.unfinished_requests + 1 - state.max_batch_size
     lone_step_s = float(state.by_tokens_s[1] + state.experts_s[1])

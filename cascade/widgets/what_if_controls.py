@@ -10,9 +10,10 @@ import ipywidgets
 from cascade import catalog
 from cascade.defaults import BRINGERS
 from cascade.errors import CascadeError
+from cascade.fields import Preset
 from cascade.runs.simulation import Result
 from cascade.runs.sweep import with_targets_of
-from cascade.scenario import Preset, Scenario, scenario_fields
+from cascade.scenario import Scenario, scenario_fields
 from cascade.traces.trace import DEFAULT_CLASS, Trace
 from cascade.widgets.parts import LABEL, grid, on_change
 

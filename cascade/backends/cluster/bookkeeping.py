@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from cascade.backends.cluster.state import JOINED, Cluster
+from cascade.backends.cluster.state import AWAITS_ROOM, DECODE, JOINED, PREFILLED, PULLED, Cluster, Pools
 from cascade.compiler import compiled
 from cascade.estimator import estimate_s
 from cascade.records import NOBODY, Request
@@ -17,6 +17,7 @@ _LEDGER_COLUMNS = (
     *("hbm_tokens", "dram_tokens", "nvme_tokens", "decode_preemptions"),
     *("arrival_decodes", "arrival_context_tokens", "planned_reuse_tokens", "timed_out", "is_unsent"),
 )
+_HANDOFF_COLUMNS = ("transfer_s", "decode_wait_s", "transferred_tokens", "sender")
 
 
 class Outcomes(NamedTuple):
@@ -25,9 +26,11 @@ class Outcomes(NamedTuple):
     requests: pl.DataFrame  # times, counts and flags for each request, in the trace's order
     engine_cpu_s: float
     ran_out: bool  # of sessions for its closed-loop clients, before run_s
+    prefill_busy_s: float  # the mean time that an instance of a prefill pool spent in steps, after the warm-up
 
 
-def outcomes_of(cluster: Cluster, engine_cpu_s: float) -> Outcomes:
+def outcomes_of(pools: Pools, engine_cpu_s: float) -> Outcomes:
+    cluster, handoffs = pools.decode, np.asarray(pools.decode.handoffs)
     requests, ledgers, statuses = map(np.asarray, (cluster.requests, cluster.ledgers, cluster.scheduler.statuses))
     patience = np.asarray(cluster.patience)
     first_sent_s = np.where(patience["retries"], patience["first_sent_s"], requests["arrival_s"])
@@ -36,6 +39,7 @@ def outcomes_of(cluster: Cluster, engine_cpu_s: float) -> Outcomes:
         **{name: patience[name] for name in ("retries", "wasted_tokens")},
         **{name: ledgers[name] for name in _LEDGER_COLUMNS},
         **{name: statuses[name] for name in ("instance", "was_in_tier2")},
+        **{name: handoffs[name] for name in _HANDOFF_COLUMNS if len(handoffs)},
         "arrival_s": first_sent_s,
         "queue_s": ledgers["queue_s"] + (requests["arrival_s"] - first_sent_s),
         "rejected": (statuses["phase"] == REJECTED) & ~ledgers["timed_out"] & ~ledgers["is_unsent"],
@@ -43,7 +47,8 @@ def outcomes_of(cluster: Cluster, engine_cpu_s: float) -> Outcomes:
     table = pl.DataFrame({name: np.ascontiguousarray(column) for name, column in columns.items()})
     clock, sessions = cluster.clock, cluster.sessions
     ran_out = clock.is_closed_loop and clock.run_s < np.inf and sessions[len(sessions) - 1].start_s <= clock.run_s
-    return Outcomes(table, engine_cpu_s, bool(ran_out))
+    workers = np.asarray(pools.prefill.workers)
+    return Outcomes(table, engine_cpu_s, bool(ran_out), float(np.mean(workers["busy_s"] - workers["busy_in_warmup_s"])))
 
 
 @compiled
@@ -53,7 +58,11 @@ def charge_wait(cluster: Cluster, request: Request, until_s: float) -> None:
     seconds, ledger.charged_until_s = until_s - ledger.charged_until_s, until_s
     if request.generated_tokens:
         return
-    if request.preemptions and phase != PREFILLING:
+    if PREFILLED <= ledger.handoff <= PULLED:
+        handoff = cluster.handoffs[request.index]
+        handoff.transfer_s += seconds
+        handoff.decode_wait_s += seconds if ledger.handoff == AWAITS_ROOM else 0.0
+    elif request.preemptions and phase != PREFILLING:
         ledger.preempt_s += seconds
     elif phase in (STAGING, LOADING) and ledger.joining == JOINED:
         ledger.restore_s += seconds
@@ -69,7 +78,7 @@ def charge_chunk(cluster: Cluster, request: Request, until_s: float) -> None:
     redone_tokens = min(request.chunk_tokens, max(0, ledger.reached_tokens - request.computed_tokens))
     ledger.reached_tokens = max(ledger.reached_tokens, request.computed_tokens + request.chunk_tokens)
     if not request.generated_tokens:
-        redone_s = seconds * (redone_tokens / request.chunk_tokens)
+        redone_s = 0.0 if ledger.handoff == PULLED else seconds * (redone_tokens / request.chunk_tokens)
         ledger.preempt_s += redone_s
         ledger.prefill_s += seconds - redone_s
 
@@ -95,13 +104,16 @@ def _write(cluster: Cluster, request: Request, from_s: float, until_s: float, ch
         return
     if recorder.followed != NOBODY:
         followed = cluster.scheduler.statuses[recorder.followed]
-        if not UNARRIVED < followed.phase < FINISHED or followed.instance != status.instance:
+        shares_pool = (cluster.ledgers[recorder.followed].handoff >= AWAITS_ROOM) == (cluster.role == DECODE)
+        is_beside = request.index == recorder.followed or (shares_pool and followed.instance == status.instance)
+        if not (UNARRIVED < followed.phase < FINISHED and is_beside):
             return
     recorder.events += 1
     if recorder.events > len(cluster.events):
         return
     event, instance = cluster.events[recorder.events - 1], cluster.instances[status.instance]
-    event.from_s, event.until_s, event.request, event.instance = from_s, until_s, request.index, status.instance
+    event.from_s, event.until_s, event.request = from_s, until_s, request.index
+    event.instance, event.handoff = cluster.first_rank + status.instance, cluster.ledgers[request.index].handoff
     event.phase = status.phase if cluster.ledgers[request.index].joining == JOINED else WAITING
     event.tier, event.preemptions = request.tier, request.preemptions
     event.chunk_tokens, event.decodes = chunk_tokens, instance.decodes

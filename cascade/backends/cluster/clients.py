@@ -1,6 +1,6 @@
 """When requests are sent: at their own times, by closed-loop clients, or as the turns of sessions."""
 
-from cascade.backends.cluster.state import ARRIVES, CLIENT_RETURNS, Cluster
+from cascade.backends.cluster.state import ARRIVES, CLIENT_RETURNS, Cluster, Pools
 from cascade.backends.cluster.timers import set_timer
 from cascade.compiler import compiled, inlined
 from cascade.records import Request
@@ -8,6 +8,11 @@ from cascade.scheduler.queues import FINISHED
 
 # A first token that is later than both of these is as good as none.
 LOST_AFTER_S, LOST_AFTER_TARGETS = 60.0, 3.0
+
+
+@compiled
+def start_sending(pools: Pools, clients: int) -> None:
+    send_requests(pools.prefill, clients)
 
 
 @compiled

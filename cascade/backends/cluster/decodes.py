@@ -4,7 +4,7 @@ import math
 
 from cascade.backends.cluster.state import Cluster, Decode, Worker
 from cascade.compiler import compiled
-from cascade.records import Instance, Request
+from cascade.records import Instance, PolicyState, Request
 from cascade.scheduler.budget import next_token_due_s
 from cascade.scheduler.queues import DECODING
 
@@ -19,54 +19,64 @@ def tokens_to_generate(cluster: Cluster, request: Request) -> int:
 def start_decoding(cluster: Cluster, request: Request, instance: Instance) -> None:
     worker = cluster.workers[instance.index]
     # The steps so far belong to the others' gaps, and not to the newcomer's.
-    for position in range(instance.decodes):
-        other = cluster.decodes[instance.index, position]
+    for slot in range(instance.decodes):
+        other = cluster.decodes[instance.index, slot]
         other.max_gap_s = max(other.max_gap_s, worker.recent_gap_s)
     worker.recent_gap_s = 0.0
 
     decode = cluster.decodes[instance.index, instance.decodes]
     decode.request, decode.max_gap_s = request.index, 0.0
-    decode.context_offset = request.prefill_tokens - instance.steps
-    decode.last_step = instance.steps + tokens_to_generate(cluster, request)
-    if not instance.decodes or decode.last_step < worker.next_ending_step:
-        worker.next_ending_step = decode.last_step
+    decode.context_offset = request.prefill_tokens - worker.position
+    decode.last_position = worker.position + tokens_to_generate(cluster, request)
+    if not instance.decodes or decode.last_position < worker.next_ending_position:
+        worker.next_ending_position = decode.last_position
     cluster.scheduler.statuses[request.index].phase = DECODING
     _count(cluster, decode, instance, +1)
 
 
 @compiled
-def advance_decodes(instance: Instance, worker: Worker, block_size: int) -> None:
+def advance_decodes(instance: Instance, worker: Worker, timing: PolicyState) -> None:
+    """With drafts, a step yields the same for all its decodes: as many tokens as keep the mean at accepted_tokens."""
     instance.steps += 1
-    instance.decode_context_tokens += instance.decodes
-    worker.block_phase = worker.block_phase + 1 if worker.block_phase + 1 < block_size else 0
+    instance.decode_context_tokens += instance.decodes * worker.step_yield
+    worker.position += worker.step_yield
+    worker.block_phase += worker.step_yield
+    while worker.block_phase >= timing.block_size:
+        worker.block_phase -= timing.block_size
+    if timing.decode_tokens > 1:
+        worker.step_yield = min(
+            int((instance.steps + 1) * timing.accepted_tokens) - worker.position, timing.decode_tokens
+        )
     worker.recent_gap_s = max(worker.recent_gap_s, instance.now_s - worker.boundary_s)
 
 
 @compiled
 def stop_decoding(cluster: Cluster, request: Request, instance: Instance) -> int:
-    """Take a decode out of the batch, bring its records up to date, and return its context's length."""
-    position = 0
-    while cluster.decodes[instance.index, position].request != request.index:
-        position += 1
-    decode, ledger = cluster.decodes[instance.index, position], cluster.ledgers[request.index]
-    context_tokens = decode.context_offset + instance.steps
+    """Take a decode out of the batch, bring its records up to date, and return the tokens that it has room for."""
+    worker, slot = cluster.workers[instance.index], 0
+    while cluster.decodes[instance.index, slot].request != request.index:
+        slot += 1
+    decode, ledger = cluster.decodes[instance.index, slot], cluster.ledgers[request.index]
+    # Its last step may have accepted drafts beyond its end.
+    context_tokens = decode.context_offset + min(worker.position, decode.last_position)
     request.generated_tokens = context_tokens - request.input_tokens + 1
-    recent_gap_s = cluster.workers[instance.index].recent_gap_s
-    ledger.max_token_gap_s = max(ledger.max_token_gap_s, decode.max_gap_s, recent_gap_s)
+    # A step that is under way has already taken room for what it yields.
+    reserved_tokens = decode.context_offset + worker.position + worker.is_stepping * worker.step_yield
+    ledger.max_token_gap_s = max(ledger.max_token_gap_s, decode.max_gap_s, worker.recent_gap_s)
     ledger.last_token_s = instance.now_s
     _count(cluster, decode, instance, -1)
-    for later in range(position, instance.decodes):
+    for later in range(slot, instance.decodes):
         cluster.decodes[instance.index, later] = cluster.decodes[instance.index, later + 1]
-    return context_tokens
+    return reserved_tokens
 
 
 @compiled
 def tpot_slack_s(cluster: Cluster, instance: Instance) -> float:
-    due_s = math.inf
-    for position in range(instance.decodes):
-        decode = cluster.decodes[instance.index, position]
+    due_s, position = math.inf, cluster.workers[instance.index].position
+    for slot in range(instance.decodes):
+        decode = cluster.decodes[instance.index, slot]
         request, first_token_s = cluster.requests[decode.request], cluster.ledgers[decode.request].first_token_s
-        generated_tokens = decode.context_offset + instance.steps - request.input_tokens + 1
+        generated_tokens = decode.context_offset + position - request.input_tokens + 1
         due_s = min(due_s, next_token_due_s(first_token_s, generated_tokens, request.tpot_target_s))
     return due_s - instance.now_s
 
@@ -74,6 +84,6 @@ def tpot_slack_s(cluster: Cluster, instance: Instance) -> float:
 @compiled
 def _count(cluster: Cluster, decode: Decode, instance: Instance, sign: int) -> None:
     instance.decodes += sign
-    instance.decode_context_tokens += sign * (decode.context_offset + instance.steps)
-    # It needs a new block in the steps that find its context a whole number of blocks.
+    instance.decode_context_tokens += sign * (decode.context_offset + cluster.workers[instance.index].position)
+    # It needs a new block at the positions that find its context a whole number of blocks.
     cluster.growth[instance.index, -decode.context_offset % cluster.timing.block_size] += sign

@@ -5,16 +5,27 @@ import numpy as np
 from cascade.backends.cluster.bookkeeping import charge_wait, note
 from cascade.backends.cluster.clients import is_sent, note_end, send_at, send_requests
 from cascade.backends.cluster.decodes import stop_decoding
-from cascade.backends.cluster.restores import await_transfer, give_back_link, stop_awaiting
+from cascade.backends.cluster.handoffs import choose_pool, end_pull
+from cascade.backends.cluster.restores import await_timer, await_transfer, give_back_link, stop_awaiting
 from cascade.backends.cluster.state import (
     ARRIVES,
+    AWAITS_ROOM,
     BEHIND_PLANNED_STEP,
+    BOTH,
     CLIENT_RETURNS,
+    DECODE,
+    HANDED_OFF,
     IN_FRONT_END,
     JOINED,
+    NO_HANDOFF,
+    PREFILL,
+    PREFILLED,
+    PULLED,
+    PULLING,
     TIMES_OUT,
     TRANSFER_ENDS,
     Cluster,
+    Pools,
 )
 from cascade.backends.cluster.timers import cancel_timer, pop_timer, set_timer
 from cascade.compiler import compiled, inlined, prefetch
@@ -23,7 +34,7 @@ from cascade.kv.hbm import drop_own_blocks, mark_computed, release
 from cascade.kv.index import assign, lookup, prefetch_arrivals
 from cascade.kv.state import NVME, REMOTE
 from cascade.kv.transfers import accept_offer, cross_nodes, finish_staging, start_staging, write_through
-from cascade.records import NOBODY, Offer, Request
+from cascade.records import NOBODY, TIER_1, Instance, Offer, Request
 from cascade.scheduler.queues import (
     DECODING,
     FINISHED,
@@ -45,27 +56,44 @@ FIRST_BACKOFF_S, LONGEST_BACKOFF_S = 0.5, 8.0
 
 
 @compiled
-def fire_timer(cluster: Cluster) -> int:
-    """Handle the earliest timer. Returns the instance that has new work through it, or NOBODY."""
-    kind, index = pop_timer(cluster)
-    request, status = cluster.requests[index], cluster.scheduler.statuses[index]
+def fire_timer(pools: Pools) -> tuple[int, int]:
+    """Handle the earliest timer. Returns the instances that have news through it, or NOBODY.
+
+    The first is of a prefill pool, and the second of a pool that decodes.
+    """
+    kind, index = pop_timer(pools.decode)
+    request, ledger = pools.decode.requests[index], pools.decode.ledgers[index]
     if kind == CLIENT_RETURNS:
-        send_requests(cluster, 1)
-    elif kind == ARRIVES:
-        _arrive(cluster, request)
-        return NOBODY if request.has_ended else status.instance
+        send_requests(pools.decode, 1)
+        return NOBODY, NOBODY
+
+    cluster, held_kv, has_news = _pool_of(pools, index), AWAITS_ROOM <= ledger.handoff <= PULLING, True
+    if kind == ARRIVES:
+        _arrive(pools, request)
+        cluster, has_news = _pool_of(pools, index), not request.has_ended
     elif kind == TIMES_OUT:
         _time_out(cluster, request)
-        return status.instance
-    elif _end_transfer(cluster, request):
-        return status.instance
-    return NOBODY
+    elif ledger.handoff == PREFILLED:
+        _hand_off(pools, request)
+        cluster = pools.decode
+    else:
+        has_news = _end_transfer(cluster, request)
+    number = cluster.scheduler.statuses[index].instance if has_news else NOBODY
+    if cluster.role == PREFILL:
+        return number, NOBODY
+    has_freed_kv = held_kv and not AWAITS_ROOM <= ledger.handoff <= PULLING
+    return cluster.handoffs[index].sender if has_freed_kv else NOBODY, number
 
 
 @inlined
-def _arrive(cluster: Cluster, request: Request) -> None:
-    scheduler, kv, clock = cluster.scheduler, cluster.kv, cluster.clock
-    ledger, status = cluster.ledgers[request.index], scheduler.statuses[request.index]
+def _pool_of(pools: Pools, index: int) -> Cluster:
+    return pools.decode if pools.decode.ledgers[index].handoff >= AWAITS_ROOM else pools.prefill
+
+
+@inlined
+def _arrive(pools: Pools, request: Request) -> None:
+    cluster, clock = pools.prefill, pools.prefill.clock
+    ledger, status = cluster.ledgers[request.index], cluster.scheduler.statuses[request.index]
     _prefetch_next_arrivals(cluster, request.index)
     is_retry, ledger.timed_out, ledger.charged_until_s = ledger.timed_out, False, clock.now_s
     ledger.is_unsent = not (is_retry or is_sent(cluster, request))
@@ -74,22 +102,59 @@ def _arrive(cluster: Cluster, request: Request) -> None:
         end_request(cluster, request, request.deadline_s if is_refused_turn else clock.now_s)
         return
 
-    status.instance = route(cluster.router, scheduler, kv, request, clock.now_s)
-    assign(kv, kv.claims[request.index], status.instance)
-    instance, offer = cluster.instances[status.instance], look_up(cluster, request)
-    if not scheduler.hooks.accept(request, instance, scheduler.state, offer):
+    instance = _send_to(cluster, request, route(cluster.router, cluster.scheduler, cluster.kv, request, clock.now_s))
+    offer = look_up(cluster, request)
+    local = choose_pool(pools, request, instance.index, offer) if cluster.role == PREFILL else NOBODY
+    if local != NOBODY:
+        cluster, ledger.handoff, request.admitted_s = pools.decode, HANDED_OFF, clock.now_s
+        instance = _send_to(cluster, request, local)
+        offer = look_up(cluster, request)
+    if not cluster.scheduler.hooks.accept(request, instance, cluster.scheduler.state, offer):
         # Were its client to go on at once, it would find nothing changed, and use up the trace in no time.
         end_request(cluster, request, request.deadline_s)
         return
     status.phase = SET_ASIDE
-    instance.routed_requests += 1
-    instance.unfinished_requests += 1
-    instance.prompt_tokens += request.input_tokens
+    _count_request(cluster, request, +1)
     if clock.has_timeouts:
         set_timer(cluster, TIMES_OUT, request.index, clock.now_s + clock.timeout_s)
     restore_and_enqueue(cluster, request, offer)
     ledger.arrival_decodes, ledger.arrival_context_tokens = instance.decodes, instance.decode_context_tokens
     ledger.planned_reuse_tokens = request.computed_tokens
+
+
+@inlined
+def _hand_off(pools: Pools, request: Request) -> None:
+    """Only now is its decode instance chosen. It queues there with nothing left to compute but its last token."""
+    prefill, decode, now_s = pools.prefill, pools.decode, pools.decode.clock.now_s
+    stop_awaiting(prefill, request.index)
+    charge_wait(prefill, request, now_s)
+    _count_request(prefill, request, -1)
+    forget_tier(prefill.scheduler, request.index)
+    _send_to(decode, request, route(decode.router, decode.scheduler, decode.kv, request, now_s))
+    _count_request(decode, request, +1)
+    decode.ledgers[request.index].handoff = AWAITS_ROOM
+    decode.clock.awaiting_room += 1
+    request.is_admitted, request.admitted_s = False, now_s
+    request.tier, request.computed_tokens = TIER_1, request.input_tokens - 1
+    place(decode.scheduler, request.index)
+    _join_queue(decode, request)
+    note(decode, request, now_s)
+
+
+@compiled
+def _send_to(cluster: Cluster, request: Request, number: int) -> Instance:
+    cluster.scheduler.statuses[request.index].instance = number
+    assign(cluster.kv, cluster.kv.claims[request.index], number)
+    return cluster.instances[number]
+
+
+@compiled
+def _count_request(cluster: Cluster, request: Request, sign: int) -> None:
+    """Add it to its instance's load (+1), or withdraw it (−1)."""
+    instance = cluster.instances[cluster.scheduler.statuses[request.index].instance]
+    instance.routed_requests += sign > 0
+    instance.unfinished_requests += sign
+    instance.prompt_tokens += sign * request.input_tokens
     note_load(cluster.router, instance)
 
 
@@ -150,8 +215,7 @@ def _join_queue(cluster: Cluster, request: Request) -> None:
         ledger.joining = JOINED
         enqueue(cluster.scheduler, request.index)
         return
-    ledger.awaits_transfer = True
-    set_timer(cluster, TRANSFER_ENDS, request.index, due_s)
+    await_timer(cluster, request.index, due_s)
 
 
 @inlined
@@ -160,6 +224,8 @@ def _end_transfer(cluster: Cluster, request: Request) -> bool:
     kv, now_s, claim = cluster.kv, cluster.clock.now_s, cluster.kv.claims[request.index]
     stop_awaiting(cluster, request.index)
     if request.is_admitted:
+        if cluster.ledgers[request.index].handoff == PULLING:
+            end_pull(cluster, request)
         finish_loading(cluster, request, now_s)
     elif claim.remote_tokens:
         tokens = claim.remote_tokens
@@ -187,14 +253,15 @@ def release_request(cluster: Cluster, request: Request) -> None:
     """Give back whatever it holds of transfers, the batch and HBM, in any phase. What it computed stays cached."""
     kv, ledger, status = cluster.kv, cluster.ledgers[request.index], cluster.scheduler.statuses[request.index]
     claim = kv.claims[request.index]
+    if AWAITS_ROOM <= ledger.handoff <= PULLING:
+        end_pull(cluster, request)
     if ledger.awaits_transfer:
         stop_awaiting(cluster, request.index)
         cancel_timer(cluster, TRANSFER_ENDS, request.index)
         ledger.joining = JOINED
     if status.phase == DECODING:
-        context_tokens = stop_decoding(cluster, request, cluster.instances[status.instance])
-        # A step that is under way has already taken room for one more token.
-        reserved_tokens = context_tokens + cluster.workers[status.instance].is_stepping
+        reserved_tokens = stop_decoding(cluster, request, cluster.instances[status.instance])
+        context_tokens = request.input_tokens + request.generated_tokens - 1
         last_run = claim.answer_run if request.generated_tokens == ledger.output_tokens else claim.own_run
         write_through(kv, claim, last_run, context_tokens, cluster.clock.now_s)
         release(kv, claim, reserved_tokens, last_run, context_tokens)
@@ -217,12 +284,21 @@ def end_request(cluster: Cluster, request: Request, client_returns_s: float) -> 
 
 @compiled
 def _leave_instance(cluster: Cluster, request: Request) -> None:
-    instance = cluster.instances[cluster.scheduler.statuses[request.index].instance]
     release_request(cluster, request)
     set_aside(cluster.scheduler, request.index)
-    instance.unfinished_requests -= 1
-    instance.prompt_tokens -= request.input_tokens
-    note_load(cluster.router, instance)
+    _count_request(cluster, request, -1)
+
+
+@compiled
+def tell_policy(cluster: Cluster, request: Request, instance: Instance) -> None:
+    """Call the after_step hook. Of a decode pool's work the policy hears only the end, on the prefill instance."""
+    scheduler = cluster.front.scheduler
+    if cluster.role == DECODE:
+        if not request.has_ended:
+            return
+        instance = scheduler.instances[cluster.handoffs[request.index].sender]
+    instance.now_s = cluster.clock.now_s
+    scheduler.hooks.after_step(request, instance, scheduler.state)
 
 
 @inlined
@@ -238,11 +314,16 @@ def _time_out(cluster: Cluster, request: Request) -> None:
     give_back_link(cluster, index)
     _leave_instance(cluster, request)
     drop_own_blocks(cluster.kv, cluster.kv.claims[index])
-    cluster.workers[number].next_ending_step = 0  # so that the step's end is not mistaken for one that only decodes
+    if cluster.role != BOTH:
+        drop_own_blocks(cluster.front.kv, cluster.front.kv.claims[index])
+        handoff = cluster.handoffs[index]
+        handoff.transfer_s, handoff.decode_wait_s, handoff.transferred_tokens = 0.0, 0.0, 0
+        request.is_admitted |= ledger.handoff == PULLED  # to the policy, it has been served
+    ledger.handoff = NO_HANDOFF
+    cluster.workers[number].next_ending_position = 0  # so that the step's end is not mistaken for one that only decodes
 
     request.has_ended, request.chunk_tokens = True, 0
-    cluster.instances[number].now_s = clock.now_s
-    scheduler.hooks.after_step(request, cluster.instances[number], scheduler.state)
+    tell_policy(cluster, request, cluster.instances[number])
     request.is_admitted = False
     ledger.reached_tokens = ledger.hbm_tokens = ledger.dram_tokens = ledger.nvme_tokens = 0
     note(cluster, request, clock.now_s)

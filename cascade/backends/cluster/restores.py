@@ -8,10 +8,15 @@ from cascade.records import NOBODY
 
 
 @compiled
-def await_transfer(cluster: Cluster, index: int, link: tuple[int, int], tokens: int, ends_s: float) -> None:
-    """For the transfer that has just been queued on this link, given by its kind and its owner."""
+def await_timer(cluster: Cluster, index: int, ends_s: float) -> None:
     cluster.ledgers[index].awaits_transfer = True
     set_timer(cluster, TRANSFER_ENDS, index, ends_s)
+
+
+@compiled
+def await_transfer(cluster: Cluster, index: int, link: tuple[int, int], tokens: int, ends_s: float) -> None:
+    """For the transfer that has just been queued on this link, given by its kind and its owner."""
+    await_timer(cluster, index, ends_s)
     # Without staging, a restore books all its links at once, and nothing can be taken back.
     if cluster.clock.has_timeouts and tokens > 0 and cluster.kv.settings.stages_in_dram:
         transfer, speed = cluster.transfers[index], cluster.kv.links[link]

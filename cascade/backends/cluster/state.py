@@ -1,21 +1,16 @@
 """Everything that a simulation knows, beyond what the scheduler and the KV manager do."""
 
-import math
-from typing import Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cascade.backends.experiment import Experiment
-from cascade.compiler import Int32, Record, Table, new_table
-from cascade.estimator import believing
-from cascade.kv.state import TIERS, KvManager, new_kv_manager
-from cascade.records import NOBODY, UNPLACED, Instance, PolicyState, Request
+from cascade.compiler import Int32, Record, Table
+from cascade.kv.state import KvManager, Link
+from cascade.records import Floats, Instance, PolicyState, Request
 from cascade.scheduler.heap import Rank
-from cascade.scheduler.queues import Scheduler, new_scheduler
-from cascade.scheduler.routing import Router, new_router
-from cascade.traces.playing import SessionPlan, number_turns
-from cascade.traces.turns import wait_counts
+from cascade.scheduler.queues import Scheduler
+from cascade.scheduler.routing import Router
 
 # The kinds of timer, in the order in which they fire at one moment. A request has one of each.
 TRANSFER_ENDS, TIMES_OUT, CLIENT_RETURNS, ARRIVES = range(4)
@@ -23,6 +18,16 @@ TIMER_KINDS = 4
 
 # What stands between a request and its instance's queue.
 JOINED, IN_FRONT_END, BEHIND_PLANNED_STEP = range(3)
+
+# What a pool does.
+BOTH, PREFILL, DECODE = range(3)
+
+# The stages of a hand-off. From AWAITS_ROOM on, a request is on the decode pool, and up to PULLING it holds its KV on
+# the prefill pool. It is HANDED_OFF from its first token on, or from the start if its decode instance prefills it.
+NO_HANDOFF, PREFILLED, AWAITS_ROOM, PULLING, PULLED, HANDED_OFF = range(6)
+
+# The two links that a hand-off crosses at once.
+SENDING, RECEIVING = range(2)
 
 
 class Ledger(Record):
@@ -46,8 +51,9 @@ class Ledger(Record):
     dram_tokens: Int32
     nvme_tokens: Int32
     decode_preemptions: Int32
-    awaits_transfer: bool  # or, with the same timer, its turn to join the queue
     joining: Int32
+    handoff: Int32  # its stage
+    awaits_transfer: bool  # or, with the same timer, its turn to join a queue
     timed_out: bool
     is_unsent: bool
 
@@ -70,6 +76,16 @@ class Transfer(Record):
     behind: Int32
 
 
+class Handoff(Record):
+    """A request's way from the prefill pool to the decode pool."""
+
+    transfer_s: float  # from the end of its prefill to the step that gives its first token
+    decode_wait_s: float  # the part of that before the decode instance had room for it
+    ends_s: Annotated[Floats, (np.float64, (2,))]  # on the sending link and on the receiving one
+    transferred_tokens: Int32
+    sender: Int32  # the prefill instance that it was routed to
+
+
 class Turn(Record):
     think_s: float
     session: Int32
@@ -87,11 +103,11 @@ class Session(Record):
 
 
 class Decode(Record):
-    """A running decode, in terms of its instance's step counter, so that a step need not touch it."""
+    """A running decode, in terms of its instance's position, so that a step need not touch it."""
 
     request: int
-    context_offset: int  # its context is this plus the step counter
-    last_step: int
+    context_offset: int  # its context is this plus the position
+    last_position: int
     max_gap_s: float
 
 
@@ -102,13 +118,18 @@ class Worker(Record):
     compute_from_s: float  # later than that, if a blocking restore held it up
     ends_s: float  # the current step, or the last
     recent_gap_s: float  # the longest step since the decodes last changed
-    next_ending_step: int
-    block_phase: int  # the step counter modulo the block size
+    position: int  # the tokens that its steps have yielded, for a decode that was in them all
+    step_yield: int  # what the current step, or the next, adds to that
+    next_ending_position: int
+    block_phase: int  # the position modulo the block size
+    busy_s: float  # of a prefill pool: in steps so far
+    busy_in_warmup_s: float
     is_stepping: bool
 
 
 class Clock(Record):
     now_s: float
+    warmup_s: float
     run_s: float
     timeout_s: float
     request_s: float  # in the front end, before the scheduler has a request
@@ -118,10 +139,12 @@ class Clock(Record):
     sent: int  # requests, or sessions, that have begun or have a timer to begin
     ended: int
     preempted: int  # in the step being planned, and not yet queued again
+    awaiting_room: int  # hand-offs at that stage
     is_closed_loop: bool
     has_timeouts: bool
     blocking_restore: bool
     plans_ahead: bool  # asynchronous scheduling
+    prefills_locally: bool  # a decode pool may, so the local_prefill hook is asked
 
 
 class Event(Record):
@@ -133,6 +156,7 @@ class Event(Record):
     request: Int32
     instance: Int32
     phase: Int32
+    handoff: Int32
     tier: Int32
     preemptions: Int32
     chunk_tokens: Int32
@@ -148,7 +172,19 @@ class Recorder(Record):
     pause_s: float  # a watcher wants to look just before this time; infinite again once the engine has stopped there
 
 
+class Front(NamedTuple):
+    """The pool at which requests arrive."""
+
+    scheduler: Scheduler
+    kv: KvManager
+
+
 class Cluster(NamedTuple):
+    """A cluster, as one of its pools sees it. The pools share the clock, the timers, the clients and the requests."""
+
+    role: int
+    first_rank: int  # where the event log's numbers for its instances start
+    front: Front
     clock: Clock
     scheduler: Scheduler  # whose state has the step times that the policy believes
     timing: PolicyState  # with the true ones
@@ -162,6 +198,9 @@ class Cluster(NamedTuple):
     patience: Table[Patience]
     transfers: Table[Transfer]
     last_awaited: NDArray[np.int32]  # by link
+    # Empty unless there are two pools:
+    handoffs: Table[Handoff]  # by request
+    handoff_links: Table[Link]  # by direction and instance
     # Empty unless sessions are played:
     sessions: Table[Session]
     turns: Table[Turn]  # by request, then one for each session's start, and one to end the last list of followers
@@ -176,92 +215,8 @@ class Cluster(NamedTuple):
     events: Table[Event]
 
 
-def new_cluster(experiment: Experiment) -> Cluster:
-    scenario, trace, state = experiment.scenario, experiment.trace, experiment.new_policy_state()
-    count, instances = len(trace), scenario.instances * scenario.attention_dp
-    is_closed_loop, blocking_restore = scenario.concurrency is not None, scenario.blocking_restore
-    arrival_s = np.zeros(count) if is_closed_loop or experiment.sessions else experiment.arrival_s
-    deployment, (session, turn) = experiment.deployment, number_turns(trace)
-    requests = new_table(
-        Request,
-        count,
-        index=np.arange(count),
-        arrival_s=arrival_s,
-        deadline_s=arrival_s + experiment.ttft_target_s,
-        tpot_target_s=experiment.tpot_target_s,
-        class_index=trace.class_index,
-        tenant_index=trace.class_index if trace.tenant_index is None else trace.tenant_index,
-        input_tokens=trace.input_tokens,
-        prefill_tokens=trace.input_tokens,
-        tier=UNPLACED,
-        session=session,
-        turn=turn,
-        **({} if trace.extra is None else {"extra": trace.extra}),
-    )
-    scheduler = new_scheduler(experiment.hooks, believing(state, scenario.estimator_bias), requests, instances)
-    room_for_tokens = experiment.longest_tokens - trace.input_tokens
-    clock = new_table(
-        Clock,
-        1,
-        run_s=scenario.run_s or math.inf,
-        timeout_s=scenario.timeout_s or math.inf,
-        request_s=deployment.overheads.request_s,
-        prompt_token_s=deployment.overheads.prompt_token_s,
-        retries=scenario.retries,
-        timers=NOBODY,
-        is_closed_loop=is_closed_loop,
-        has_timeouts=scenario.timeout_s is not None,
-        blocking_restore=blocking_restore,
-        plans_ahead=scenario.async_scheduling,
-    )
-    return Cluster(
-        clock=clock[0],
-        scheduler=scheduler,
-        timing=state,
-        router=new_router(scheduler.hooks.route, instances),
-        kv=new_kv_manager(
-            trace,
-            deployment,
-            instances=instances,
-            blocking_restore=blocking_restore,
-            prefix_caching=scenario.prefix_caching,
-            tries=scenario.retries + 1,
-        ),
-        timers=new_table(Rank, TIMER_KINDS * count),
-        preempted=np.zeros(scenario.max_batch_size, np.int32),
-        requests=requests,
-        ledgers=new_table(Ledger, count, output_tokens=trace.output_tokens, room_for_tokens=room_for_tokens),
-        patience=new_table(Patience, count),
-        transfers=new_table(Transfer, count),
-        last_awaited=np.full((TIERS, instances), NOBODY, np.int32),
-        **_session_tables(experiment.sessions, is_closed_loop),
-        instances=scheduler.instances,
-        workers=new_table(Worker, instances, ends_s=-np.inf),
-        decodes=new_table(Decode, (instances, scenario.max_batch_size)),
-        growth=np.zeros((instances, deployment.kv.block_size), np.int32),
-        recorder=new_table(Recorder, 1, pause_s=np.inf)[0],
-        events=new_table(Event, 0),
-    )
+class Pools(NamedTuple):
+    """A cluster whose instances do both phases has the same pool twice."""
 
-
-def _session_tables(plan: SessionPlan | None, is_closed_loop: bool) -> dict[str, Any]:
-    if plan is None:
-        return {"sessions": new_table(Session, 0), "turns": new_table(Turn, 0), "followers": np.zeros(0, np.int32)}
-    count, sessions = len(plan.session), len(plan.start_s)
-    opening = np.flatnonzero(wait_counts(plan.waits, count) == 0)
-    awaited, followers = np.concatenate([plan.waits, np.column_stack([count + plan.session[opening], opening])]).T
-    rows = count + sessions + 1
-    turns = new_table(
-        Turn,
-        rows,
-        waits=np.bincount(followers, minlength=rows),
-        first_follower=np.cumsum(np.bincount(awaited + 1, minlength=rows)),
-    )
-    turns["think_s"][:count], turns["session"][:count] = plan.think_s, plan.session
-    return {
-        "sessions": new_table(
-            Session, sessions, start_s=plan.start_s, turns_left=np.bincount(plan.session), has_client=is_closed_loop
-        ),
-        "turns": turns,
-        "followers": followers[np.argsort(awaited, kind="stable")].astype(np.int32),
-    }
+    prefill: Cluster
+    decode: Cluster

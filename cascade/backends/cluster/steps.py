@@ -4,15 +4,17 @@ from typing import NamedTuple
 
 from cascade.backends.cluster import decodes
 from cascade.backends.cluster.bookkeeping import charge_chunk, charge_wait, note
+from cascade.backends.cluster.handoffs import offer_kv, start_pull
 from cascade.backends.cluster.lifecycle import (
     end_request,
     finish_loading,
     look_up,
     release_request,
     restore_and_enqueue,
+    tell_policy,
 )
 from cascade.backends.cluster.restores import await_transfer
-from cascade.backends.cluster.state import TIMES_OUT, Cluster
+from cascade.backends.cluster.state import AWAITS_ROOM, HANDED_OFF, PREFILL, PULLED, PULLING, TIMES_OUT, Cluster
 from cascade.backends.cluster.timers import cancel_timer
 from cascade.compiler import compiled, compiled_methods, inlined, prefetch
 from cascade.kv.cache import prefetch_path, trim
@@ -51,7 +53,8 @@ class SimulatedEngine(NamedTuple):
         cluster.ledgers[request.index].decode_preemptions += 1
 
     def can_preempt(self, index: int) -> bool:
-        return True
+        """As in vLLM, a request whose KV is pulled is not in the running batch until its first token."""
+        return not PULLING <= self.cluster.ledgers[index].handoff <= PULLED
 
     def preempt(self, index: int) -> None:
         cluster, instance = self
@@ -77,6 +80,9 @@ class SimulatedEngine(NamedTuple):
         cluster, instance = self
         request, ledger, claim = cluster.requests[index], cluster.ledgers[index], cluster.kv.claims[index]
         reserve(cluster.kv, claim, request.prefill_tokens)
+        if ledger.handoff == AWAITS_ROOM:
+            start_pull(cluster, request)
+            return
         loaded_tokens, loaded_s = load(cluster.kv, claim, request.prefill_tokens, instance.now_s)
         if not ledger.reached_tokens:
             ledger.hbm_tokens, ledger.nvme_tokens = claim.hbm_tokens, tokens_from_nvme(claim, loaded_tokens)
@@ -122,8 +128,8 @@ def end_step(cluster: Cluster, number: int, now_s: float) -> None:
     instance, worker, queues = cluster.instances[number], cluster.workers[number], cluster.scheduler.queues[number]
     cluster.clock.now_s = instance.now_s = now_s
     worker.is_stepping = False
-    decodes.advance_decodes(instance, worker, cluster.timing.block_size)
-    if instance.steps >= worker.next_ending_step:
+    decodes.advance_decodes(instance, worker, cluster.timing)
+    if worker.position >= worker.next_ending_position:
         _end_decodes(cluster, instance)
     chunks, queues.chunks = queues.chunks, 0
     for position in range(chunks):
@@ -139,7 +145,11 @@ def grow_decodes(cluster: Cluster, instance: Instance) -> None:
 
 @compiled
 def _growth_blocks(cluster: Cluster, instance: Instance) -> int:
-    return int(cluster.growth[instance.index, cluster.workers[instance.index].block_phase])
+    worker = cluster.workers[instance.index]
+    blocks = int(cluster.growth[instance.index, worker.block_phase])
+    for ahead in range(1, worker.step_yield):
+        blocks += cluster.growth[instance.index, (worker.block_phase + ahead) % cluster.timing.block_size]
+    return blocks
 
 
 @compiled
@@ -171,19 +181,19 @@ def _requeue_preempted(cluster: Cluster) -> None:
 
 @inlined
 def _end_decodes(cluster: Cluster, instance: Instance) -> None:
-    position, next_ending_step, next_to_end = 0, _NEVER, NOBODY
-    while position < instance.decodes:
-        decode = cluster.decodes[instance.index, position]
-        if decode.last_step > instance.steps:
-            if decode.last_step < next_ending_step:
-                next_ending_step, next_to_end = decode.last_step, decode.request
-            position += 1
+    worker, slot, next_ending_position, next_to_end = cluster.workers[instance.index], 0, _NEVER, NOBODY
+    while slot < instance.decodes:
+        decode = cluster.decodes[instance.index, slot]
+        if decode.last_position > worker.position:
+            if decode.last_position < next_ending_position:
+                next_ending_position, next_to_end = decode.last_position, decode.request
+            slot += 1
             continue
         request = cluster.requests[decode.request]
         prefetch_path(cluster.kv, cluster.kv.claims[decode.request])
         end_request(cluster, request, instance.now_s)
-        cluster.scheduler.hooks.after_step(request, instance, cluster.scheduler.state)
-    cluster.workers[instance.index].next_ending_step = next_ending_step
+        tell_policy(cluster, request, instance)
+    worker.next_ending_position = next_ending_position
     if next_to_end != NOBODY:
         prefetch(cluster.requests[next_to_end])
         prefetch(cluster.ledgers[next_to_end])
@@ -193,28 +203,39 @@ def _end_decodes(cluster: Cluster, instance: Instance) -> None:
 
 @inlined
 def _apply_chunk(cluster: Cluster, request: Request, instance: Instance) -> None:
-    scheduler, kv, ledger, now_s = cluster.scheduler, cluster.kv, cluster.ledgers[request.index], instance.now_s
-    claim = kv.claims[request.index]
+    scheduler, kv, claim, now_s = cluster.scheduler, cluster.kv, cluster.kv.claims[request.index], instance.now_s
     charge_wait(cluster, request, cluster.workers[instance.index].compute_from_s)
     charge_chunk(cluster, request, now_s)
     set_computed(scheduler, request.index, request.computed_tokens + request.chunk_tokens)
     mark_computed(kv, claim, request.computed_tokens)
 
     if request.computed_tokens == request.prefill_tokens:
-        if request.generated_tokens:
-            ledger.max_token_gap_s = max(ledger.max_token_gap_s, now_s - ledger.last_token_s)
-        else:
-            ledger.first_token_s = now_s
-            if cluster.clock.has_timeouts:
-                cancel_timer(cluster, TIMES_OUT, request.index)
-        ledger.last_token_s = now_s
-        request.generated_tokens += 1
         write_through(kv, claim, claim.own_run, request.prefill_tokens, now_s)
         if kv.settings.to_state:
             keep_states(kv, kv.caches[HBM, instance.index], claim)
         set_aside(scheduler, request.index)
-        decodes.start_decoding(cluster, request, instance)
-        if not decodes.tokens_to_generate(cluster, request):
-            end_request(cluster, request, now_s)
-    scheduler.hooks.after_step(request, instance, scheduler.state)
+        if cluster.role == PREFILL:
+            offer_kv(cluster, request)
+        else:
+            _give_token(cluster, request, instance)
+    tell_policy(cluster, request, instance)
     request.chunk_tokens = 0
+
+
+@inlined
+def _give_token(cluster: Cluster, request: Request, instance: Instance) -> None:
+    """The one that comes of a prefill."""
+    ledger, now_s = cluster.ledgers[request.index], instance.now_s
+    if request.generated_tokens:
+        ledger.max_token_gap_s = max(ledger.max_token_gap_s, now_s - ledger.last_token_s)
+    else:
+        ledger.first_token_s = now_s
+        if ledger.handoff == PULLED:
+            ledger.handoff = HANDED_OFF
+        if cluster.clock.has_timeouts:
+            cancel_timer(cluster, TIMES_OUT, request.index)
+    ledger.last_token_s = now_s
+    request.generated_tokens += 1
+    decodes.start_decoding(cluster, request, instance)
+    if not decodes.tokens_to_generate(cluster, request):
+        end_request(cluster, request, now_s)

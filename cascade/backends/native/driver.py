@@ -11,8 +11,8 @@ from typing import Any
 from numba.core import event
 
 from cascade.backends.cluster.bookkeeping import Outcomes, outcomes_of
-from cascade.backends.cluster.clients import send_requests
-from cascade.backends.cluster.state import new_cluster
+from cascade.backends.cluster.clients import start_sending
+from cascade.backends.cluster.layout import new_pools
 from cascade.backends.experiment import Experiment
 from cascade.backends.native.loop import advance, new_alarms
 from cascade.backends.native.watchers import Watcher
@@ -28,27 +28,27 @@ _COMPILING = threading.Lock()
 def run(experiment: Experiment, report: Progress, watcher: Watcher | None = None) -> Outcomes:
     """`report` is called many times a second, and stops the run by raising."""
     began_cpu_s = time.thread_time()
-    cluster = watcher.prepare(new_cluster(experiment)) if watcher else new_cluster(experiment)
-    alarms = new_alarms(experiment.scenario.instances)
+    pools = watcher.prepare(new_pools(experiment)) if watcher else new_pools(experiment)
+    alarms, clock = new_alarms(pools), pools.decode.clock
     cpu_s = time.thread_time() - began_cpu_s
     with _COMPILING, event.install_listener("numba:compile", _CompileNotice()):
         with _ctrl_c_deferred():
-            handle = by_reference(cluster)
-        advance(handle, alarms, 0)
-        send_requests(handle, experiment.scenario.concurrency or 1)
+            handle = by_reference(pools)
+        advance(handle, *alarms, 0)
+        start_sending(handle, experiment.scenario.concurrency or 1)
 
     report(0)
-    events = 10 if watcher else 1000
-    while cluster.clock.ended < len(cluster.requests):
+    events, front, back = 10 if watcher else 1000, pools.prefill.scheduler, pools.decode.scheduler
+    while clock.ended < len(experiment.trace):
         began_cpu_s = time.thread_time()
-        with _ctrl_c_deferred(), blamed(cluster.scheduler.hooks, cluster.scheduler.state):
-            advance(handle, alarms, events)
+        with _ctrl_c_deferred(), blamed(front.hooks, front.state), blamed(back.hooks, back.state):
+            advance(handle, *alarms, events)
         slice_s = time.thread_time() - began_cpu_s
         cpu_s += slice_s
-        most = watcher.look(cluster, events) if watcher else 4 * events
+        most = watcher.look(pools, events) if watcher else 4 * events
         events = max(1, min(most, int(events * _SLICE_S / max(slice_s, 1e-6))))
-        report(int(cluster.clock.ended))
-    return outcomes_of(cluster, cpu_s)
+        report(int(clock.ended))
+    return outcomes_of(pools, cpu_s)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The event loop. At one moment, the cluster's timers fire first, and then its instances step, in their order."""
+"""The event loop. At one moment, the cluster's timers fire first, and then its instances step, prefill pool first."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from cascade.backends.cluster.bookkeeping import note_chunk
 from cascade.backends.cluster.decodes import advance_decodes
 from cascade.backends.cluster.lifecycle import fire_timer
-from cascade.backends.cluster.state import Cluster, Worker
+from cascade.backends.cluster.state import PREFILL, PULLED, Cluster, Pools, Worker
 from cascade.backends.cluster.steps import end_step, grow_decodes, start_step
 from cascade.backends.cluster.timers import next_timer_s
 from cascade.compiler import Record, Table, compiled, compiled_without_gil, inlined, new_table
@@ -25,30 +25,50 @@ class Alarm(Record):
     instance: int
 
 
-def new_alarms(instances: int) -> Any:
-    leaves = 1 << (instances - 1).bit_length()
-    return new_table(Alarm, 2 * leaves, at_s=np.inf, instance=np.arange(2 * leaves) - leaves)
+def new_alarms(pools: Pools) -> tuple[Any, Any]:
+    """A tournament for a prefill pool, which stays silent if there is none, and one for the pool that decodes."""
+
+    def tournament(pool: Cluster) -> Any:
+        leaves = 1 << (len(pool.instances) // int(pool.timing.ranks) - 1).bit_length()
+        return new_table(Alarm, 2 * leaves, at_s=np.inf, instance=np.arange(2 * leaves) - leaves)
+
+    return tournament(pools.prefill), tournament(pools.decode)
 
 
 @compiled_without_gil
-def advance(cluster: Cluster, alarms: Table[Alarm], events: int) -> None:
+def advance(pools: Pools, prefill_alarms: Table[Alarm], decode_alarms: Table[Alarm], events: int) -> None:
     """Handle this many events, or all that are left, or all that come before a watcher's pause."""
-    pause_s, ranks = cluster.recorder.pause_s, cluster.timing.ranks
-    while events > 0 and cluster.clock.ended < len(cluster.requests):
-        timer_s = min(next_timer_s(cluster), pause_s)
-        events = (_coast(cluster, alarms, timer_s, events) if ranks == 1 else events) - 1
+    decode, pause_s = pools.decode, pools.decode.recorder.pause_s
+    while events > 0 and decode.clock.ended < len(decode.requests):
+        timer_s, prefill_s = min(next_timer_s(decode), pause_s), prefill_alarms[1].at_s
+        if decode.timing.ranks == 1:
+            events = _coast(decode, decode_alarms, min(timer_s, prefill_s), events)
+        events -= 1
+        prefill_is_next = prefill_s <= decode_alarms[1].at_s
+        cluster, alarms = (
+            pools.prefill if prefill_is_next else decode,
+            prefill_alarms if prefill_is_next else decode_alarms,
+        )
         now_s, number = alarms[1].at_s, alarms[1].instance
         if now_s < timer_s:
-            _set_alarm(alarms, number, _step(cluster, number * ranks, now_s))
+            _set_alarm(alarms, number, _step(cluster, number * cluster.timing.ranks, now_s))
         elif timer_s < pause_s:
-            rank = fire_timer(cluster)
-            if rank != NOBODY and alarms[len(alarms) // 2 + rank // ranks].at_s == math.inf:
-                _set_alarm(alarms, rank // ranks, timer_s)
+            prefill_rank, decode_rank = fire_timer(pools)
+            if prefill_rank != NOBODY:
+                _wake(prefill_alarms, prefill_rank // pools.prefill.timing.ranks, timer_s)
+            if decode_rank != NOBODY:
+                _wake(decode_alarms, decode_rank // decode.timing.ranks, timer_s)
         elif pause_s < math.inf:
-            cluster.recorder.pause_s = math.inf
+            decode.recorder.pause_s = math.inf
             return
         else:
             raise RuntimeError("Requests remain but nothing is due. This is a bug in Cascade.")
+
+
+@inlined
+def _wake(alarms: Table[Alarm], instance: int, now_s: float) -> None:
+    if alarms[len(alarms) // 2 + instance].at_s == math.inf:
+        _set_alarm(alarms, instance, now_s)
 
 
 @inlined
@@ -65,37 +85,45 @@ def _step(cluster: Cluster, first_rank: int, now_s: float) -> float:
     for rank in ranks:
         instance, worker = cluster.instances[rank], cluster.workers[rank]
         if worker.is_stepping or (instance.unfinished_requests and start_step(cluster, rank, now_s)):
-            tokens, pairs = _prefill_work(cluster, rank)
+            own_s, tokens = _work(cluster, instance)
             from_s = max(from_s, worker.compute_from_s)
-            slowest_s = max(slowest_s, rank_s(timing, instance.decodes, instance.decode_context_tokens, tokens, pairs))
-            most_tokens = max(most_tokens, tokens + instance.decodes)
-            all_tokens += tokens + instance.decodes
+            slowest_s, most_tokens, all_tokens = max(slowest_s, own_s), max(most_tokens, tokens), all_tokens + tokens
     if not all_tokens:
         return math.inf
 
     ends_s = from_s + together_s(timing, slowest_s, most_tokens, all_tokens)
     for rank in ranks:
-        cluster.workers[rank].compute_from_s, cluster.workers[rank].ends_s = from_s, ends_s
+        worker = cluster.workers[rank]
+        worker.compute_from_s, worker.ends_s = from_s, ends_s
+        if cluster.role == PREFILL:
+            worker.busy_s += ends_s - now_s
+            worker.busy_in_warmup_s += max(0.0, min(ends_s, cluster.clock.warmup_s) - now_s)
         for position in range(cluster.scheduler.queues[rank].chunks if len(cluster.events) else 0):
             note_chunk(cluster, cluster.requests[cluster.scheduler.chunks[rank, position]], from_s, ends_s)
     return ends_s
 
 
 @inlined
-def _prefill_work(cluster: Cluster, rank: int) -> tuple[int, float]:
-    tokens, pairs = 0, 0.0
-    for position in range(cluster.scheduler.queues[rank].chunks):
-        request = cluster.requests[cluster.scheduler.chunks[rank, position]]
-        tokens += request.chunk_tokens
-        pairs += chunk_pairs(cluster.timing, request.computed_tokens, request.chunk_tokens)
-    return tokens, pairs
+def _work(cluster: Cluster, instance: Instance) -> tuple[float, int]:
+    """A rank's own time in its step, and its tokens. The last token of a prompt that was pulled runs as a decode."""
+    timing, decodes, context, tokens, pairs = cluster.timing, instance.decodes, instance.decode_context_tokens, 0, 0.0
+    for position in range(cluster.scheduler.queues[instance.index].chunks):
+        request = cluster.requests[cluster.scheduler.chunks[instance.index, position]]
+        if cluster.ledgers[request.index].handoff == PULLED:
+            decodes, context = decodes + 1, context + request.computed_tokens
+        else:
+            tokens += request.chunk_tokens
+            pairs += chunk_pairs(timing, request.computed_tokens, request.chunk_tokens)
+    return rank_s(timing, decodes, context, tokens, pairs), tokens + decodes * timing.decode_tokens
 
 
 @inlined
 def _coast(cluster: Cluster, alarms: Table[Alarm], timer_s: float, events: int) -> int:
     """Most steps only decode, end nothing and leave nothing to plan: take a short path. Returns the events left."""
     # Only an arrival can notice such steps, so an instance runs on alone if no arrival can come before the next timer.
-    alone_until_s = -math.inf if cluster.clock.is_closed_loop or len(cluster.sessions) else timer_s
+    # A pull that starts meanwhile could unblock a prefill pool, and so bring one.
+    may_be_surprised = cluster.clock.is_closed_loop or len(cluster.sessions) > 0 or cluster.clock.awaiting_room > 0
+    alone_until_s = -math.inf if may_be_surprised else timer_s
     while events > 0 and alarms[1].at_s < timer_s and _only_decodes(cluster, alarms[1].instance):
         number, due_s = alarms[1].instance, alarms[1].at_s
         instance, worker = cluster.instances[number], cluster.workers[number]
@@ -113,7 +141,7 @@ def _coast(cluster: Cluster, alarms: Table[Alarm], timer_s: float, events: int) 
 @inlined
 def _decode_again(cluster: Cluster, instance: Instance, worker: Worker, now_s: float) -> None:
     instance.now_s = now_s
-    advance_decodes(instance, worker, cluster.timing.block_size)
+    advance_decodes(instance, worker, cluster.timing)
     worker.boundary_s = now_s
     grow_decodes(cluster, instance)
 
@@ -121,9 +149,10 @@ def _decode_again(cluster: Cluster, instance: Instance, worker: Worker, now_s: f
 @compiled
 def _only_decodes(cluster: Cluster, number: int) -> bool:
     instance, worker = cluster.instances[number], cluster.workers[number]
-    if not worker.is_stepping or instance.pending_tokens or instance.steps + 1 >= worker.next_ending_step:
+    ends_a_decode = worker.position + worker.step_yield >= worker.next_ending_position
+    if not worker.is_stepping or instance.pending_tokens or ends_a_decode:
         return False
-    return free_blocks(cluster.kv.caches[HBM, number]) >= instance.decodes
+    return free_blocks(cluster.kv.caches[HBM, number]) >= instance.decodes * cluster.timing.decode_tokens
 
 
 @compiled

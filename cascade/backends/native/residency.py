@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from cascade.backends.cluster.state import Cluster
+from cascade.backends.cluster.state import Cluster, Pools
 from cascade.kv.state import TIERS
 from cascade.traces.prefix_tree import NO_RUN, Integers
 
@@ -52,15 +52,17 @@ class Residency:
             .drop("stretch")
         )
 
-    def prepare(self, cluster: Cluster) -> Cluster:
+    def prepare(self, pools: Pools) -> Pools:
+        cluster = pools.prefill
         self._rows: list[tuple[Any, ...]] = []
         self._looks = sorted((look for gap in self._gaps for look in _looks_in(gap)), reverse=True)
         self._last_runs = self._last_reusable_runs(cluster)
         self._prefixes: dict[Gap, _Prefix] = {}
         self._pause(cluster)
-        return cluster
+        return pools
 
-    def look(self, cluster: Cluster, events: int) -> int:
+    def look(self, pools: Pools, events: int) -> int:
+        cluster = pools.prefill
         if self._looks and cluster.recorder.pause_s == math.inf:
             end_s, start_s, gap = self._looks.pop()
             prefix = self._prefixes.pop(gap, None) or _prefix(cluster, self._last_runs[gap], gap.request)

@@ -1,27 +1,28 @@
 """Looking at the engine between slices of a run."""
 
 import math
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import polars as pl
 
-from cascade.backends.cluster.state import Cluster, Event
+from cascade.backends.cluster.state import PREFILL, RECEIVING, SENDING, Cluster, Event, Pools
 from cascade.compiler import new_table
 from cascade.errors import CascadeError
 from cascade.kv.state import DRAM, HBM, NVME, REMOTE
-from cascade.records import NOBODY
+from cascade.records import NOBODY, Floats
 
 _LOG_ROWS = 1_000_000
 _MOST_EVENTS = 20_000_000
 _SAMPLES = 120
+_BUSY = ("prefill_pool", "dram_link", "nvme_link", "remote_link", "sending", "receiving")
 
 
 class Watcher(Protocol):
-    def prepare(self, cluster: Cluster) -> Cluster:
+    def prepare(self, pools: Pools) -> Pools:
         """Start afresh: a run that is short of sessions begins again with more."""
 
-    def look(self, cluster: Cluster, events: int) -> int:
+    def look(self, pools: Pools, events: int) -> int:
         """Called after a slice of so many events. Returns the most that the next slice may have."""
 
 
@@ -36,12 +37,14 @@ class EventLog:
     def table(self) -> pl.DataFrame:
         return pl.concat(self._parts)
 
-    def prepare(self, cluster: Cluster) -> Cluster:
+    def prepare(self, pools: Pools) -> Pools:
         self._parts.clear()
-        cluster.recorder.followed, cluster.recorder.from_s, cluster.recorder.until_s = self._settings
-        return cluster._replace(events=new_table(Event, _LOG_ROWS))
+        recorder, events = pools.decode.recorder, new_table(Event, _LOG_ROWS)
+        recorder.followed, recorder.from_s, recorder.until_s = self._settings
+        return Pools(*(pool._replace(events=events) for pool in pools))
 
-    def look(self, cluster: Cluster, events: int) -> int:
+    def look(self, pools: Pools, events: int) -> int:
+        cluster = pools.decode
         written, cluster.recorder.events = cluster.recorder.events, 0
         if written > _LOG_ROWS or written + sum(map(len, self._parts)) > _MOST_EVENTS:
             raise CascadeError("There are too many events to keep. Choose a shorter window, or a shorter duration_s.")
@@ -52,44 +55,66 @@ class EventLog:
 
 
 class Sampler:
-    """Queue, HBM and link use, about 120 times in the window of arrivals, and ever more sparsely after it."""
+    """Queues, pools and links, about 120 times in the window of arrivals, and ever more sparsely after it."""
 
     def __init__(self, window_s: float) -> None:
         self._window_s = window_s
 
     @property
     def table(self) -> pl.DataFrame:
-        links = ["dram_link", "nvme_link", "remote_link"]
-        table = pl.DataFrame(self._rows, ["time_s", "waiting", "hbm", *links], orient="row")
-        return table.with_columns((pl.col(links).diff() / pl.col("time_s").diff()).fill_null(0))
+        """Counts and shares at each moment; and for `_BUSY`, the share of the time since the sample before."""
+        table = pl.DataFrame(self._rows, infer_schema_length=None)
+        table = table.with_columns((pl.col(_BUSY).diff() / pl.col("time_s").diff()).fill_null(0))
+        return table.with_columns(handoff_link=pl.max_horizontal("sending", "receiving")).drop("sending", "receiving")
 
-    def prepare(self, cluster: Cluster) -> Cluster:
-        self._rows = [(0.0, 0, 0.0, 0.0, 0.0, 0.0)]
+    def prepare(self, pools: Pools) -> Pools:
+        self._rows = [_sample(pools, 0.0)]
         self._looked_s = 0.0
-        return cluster
+        return pools
 
-    def look(self, cluster: Cluster, events: int) -> int:
+    def look(self, pools: Pools, events: int) -> int:
+        cluster, sampled_s = pools.decode, self._rows[-1]["time_s"]
         now_s = float(cluster.clock.now_s)
         interval_s = max(self._window_s, now_s) / _SAMPLES
-        if now_s > self._rows[-1][0] and (
-            now_s >= self._rows[-1][0] + interval_s / 2 or cluster.clock.ended == len(cluster.requests)
-        ):
-            self._rows.append(_sample(cluster, now_s))
+        if now_s > sampled_s and (now_s >= sampled_s + interval_s / 2 or cluster.clock.ended == len(cluster.requests)):
+            self._rows.append(_sample(pools, now_s))
         # Each slice takes the GIL, so aim at one for each sample.
         passed_s, self._looked_s = now_s - self._looked_s, now_s
         return max(1, int(events * min(2, interval_s / passed_s if passed_s else 2)))
 
 
-def _sample(cluster: Cluster, now_s: float) -> tuple[float, int, float, float, float, float]:
-    """Requests not admitted, the share of HBM that the others hold, and the links' mean busy times so far."""
-    instances, hbm, links = (
-        np.asarray(cluster.instances),
-        np.asarray(cluster.kv.caches)[HBM],
-        np.asarray(cluster.kv.links),
-    )
-    waiting = int((instances["unfinished_requests"] - instances["decodes"] - instances["prefills"]).sum())
-    # A transfer is booked whole when it is queued, so take off what still lies ahead.
-    busy_s = (links["busy_s"] - np.maximum(0, links["free_at_s"] - now_s)).sum(axis=1)
-    nodes = math.ceil(len(instances) / cluster.kv.settings.instances_per_node)
-    held = float(hbm["pinned_blocks"].sum() / hbm["capacity_blocks"].sum())
-    return now_s, waiting, held, busy_s[DRAM] / len(instances), busy_s[NVME] / nodes, busy_s[REMOTE] / nodes
+def _sample(pools: Pools, now_s: float) -> dict[str, float]:
+    prefill, decode = pools
+    has_two, ranks = prefill.role == PREFILL, len(prefill.instances)
+    nodes = math.ceil(ranks / prefill.kv.settings.instances_per_node)
+    links, handoffs, workers = map(np.asarray, (prefill.kv.links, decode.handoff_links, prefill.workers))
+    tiers_s, handoffs_s = (_spent_s(each["busy_s"], each["free_at_s"], now_s) for each in (links, handoffs))
+    running = np.asarray(decode.instances)["decodes"] + np.asarray(decode.instances)["prefills"]
+    return {
+        "time_s": now_s,
+        "waiting": _waiting(decode) + (_waiting(prefill) if has_two else 0),
+        "hbm": _held_share(decode),
+        "prefill_hbm": _held_share(prefill),
+        "batch_slots": float(running.mean() / decode.timing.max_batch_size),
+        "prefill_pool": _spent_s(workers["busy_s"], workers["ends_s"], now_s) / ranks if has_two else 0.0,
+        "dram_link": tiers_s[DRAM] / ranks,
+        "nvme_link": tiers_s[NVME] / nodes,
+        "remote_link": tiers_s[REMOTE] / nodes,
+        "sending": handoffs_s[SENDING] / ranks,
+        "receiving": handoffs_s[RECEIVING] / len(decode.instances),
+    }
+
+
+def _spent_s(busy_s: Floats, ends_s: Floats, now_s: float) -> Any:
+    """A transfer or a step is booked whole when it is queued, so take off what still lies ahead."""
+    return (busy_s - np.maximum(0, ends_s - now_s)).sum(axis=-1)
+
+
+def _waiting(pool: Cluster) -> int:
+    instances = np.asarray(pool.instances)
+    return int((instances["unfinished_requests"] - instances["decodes"] - instances["prefills"]).sum())
+
+
+def _held_share(pool: Cluster) -> float:
+    hbm = np.asarray(pool.kv.caches)[HBM]
+    return float(hbm["pinned_blocks"].sum() / hbm["capacity_blocks"].sum())

@@ -14,12 +14,17 @@ from cascade.progress import Progress
 
 VERSION = "0.0.26"
 
+_NOT_ON_VIDUR = {"prefill_instances": "disaggregation", "draft_tokens": "speculative decoding"}
+
 # Vidur numbers its events and replicas with counters that the whole process shares.
 _RUNNING = threading.Lock()
 
 
 def run(experiment: Experiment, report: Progress) -> Outcomes:
     """`report` is called many times a second, and stops the run by raising."""
+    for name, feature in _NOT_ON_VIDUR.items():
+        if getattr(experiment.scenario, name):
+            raise CascadeError(f"The vidur backend does not model {feature}. Set backend to native, or {name} to 0.")
     with borrowed():
         from cascade.backends.vidur import driver
 

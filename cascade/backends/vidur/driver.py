@@ -13,7 +13,7 @@ from vidur.simulator import Simulator
 
 from cascade.backends.cluster.bookkeeping import Outcomes, outcomes_of
 from cascade.backends.cluster.clients import send_requests
-from cascade.backends.cluster.state import new_cluster
+from cascade.backends.cluster.layout import new_pools
 from cascade.backends.experiment import Experiment
 from cascade.backends.vidur.replica import PolicyScheduler, Shared, batch_s
 from cascade.progress import Progress
@@ -85,8 +85,8 @@ def configure(experiment: Experiment, requests: list[Any], scheduler: Any) -> An
 
 def run(experiment: Experiment, report: Progress) -> Outcomes:
     """Vidur is given no requests: they arrive, and are routed, as the cluster's timers fire."""
-    cluster = new_cluster(experiment)
-    shared = Shared(cluster, report)
+    pools = new_pools(experiment)
+    cluster, shared = pools.decode, Shared(pools, report)
     began_cpu_s = time.thread_time()
     simulator = Simulator(configure(experiment, [], Plugin(shared)))
     shared.post = simulator._add_event
@@ -95,7 +95,7 @@ def run(experiment: Experiment, report: Progress) -> Outcomes:
     report(0)
     with blamed(cluster.scheduler.hooks, cluster.scheduler.state):
         simulator.run()
-    return outcomes_of(cluster, time.thread_time() - began_cpu_s)
+    return outcomes_of(pools, time.thread_time() - began_cpu_s)
 
 
 ReplicaSchedulerRegistry.register(KEY, PolicyScheduler)

@@ -12,7 +12,7 @@ from vidur.scheduler.replica_scheduler.base_replica_scheduler import BaseReplica
 from vidur.types import EventType, ReplicaId
 
 from cascade.backends.cluster.lifecycle import fire_timer
-from cascade.backends.cluster.state import Cluster
+from cascade.backends.cluster.state import Cluster, Pools
 from cascade.backends.cluster.steps import end_step, start_step
 from cascade.backends.cluster.timers import next_timer_s
 from cascade.compiler import by_reference
@@ -26,8 +26,8 @@ class Shared:
 
     post: Callable[[BaseEvent], None]
 
-    def __init__(self, cluster: Cluster, report: Progress) -> None:
-        self.cluster, self.report = by_reference(cluster), report
+    def __init__(self, pools: Pools, report: Progress) -> None:
+        self.pools, self.cluster, self.report = by_reference(pools), by_reference(pools.decode), report
         self.posted_s = {float("inf")}
 
     def post_next_timer(self) -> None:
@@ -44,7 +44,7 @@ class TimersDue(BaseEvent):  # type: ignore[misc]
     def handle_event(self, scheduler: Any, metrics_store: Any) -> list[BaseEvent]:
         shared, woken = self._shared, set()
         while next_timer_s(shared.cluster) <= self.time:
-            woken.add(int(fire_timer(shared.cluster)))
+            woken.add(int(fire_timer(shared.pools)[1]))
         shared.posted_s.remove(self.time)
         shared.post_next_timer()
         numbers = {rank // int(shared.cluster.timing.ranks) for rank in woken - {NOBODY}}

@@ -11,8 +11,10 @@ import cloudpickle
 from cascade import catalog
 from cascade.errors import CascadeError, unknown_name
 from cascade.scheduler.hooks import Hooks, compile_hook, fingerprint
+from cascade.scheduler.local_prefill import RULES
 from cascade.scheduler.policies.fcfs import Policy as Policy
-from cascade.scheduler.routers import ROUTERS
+from cascade.scheduler.policies.fcfs import as_received
+from cascade.scheduler.routers import ROUTERS, load_aware, prefix_aware
 
 
 class Snapshot(NamedTuple):
@@ -76,6 +78,15 @@ def with_router(hooks: Hooks, router_name: str | None, default_name: str) -> Hoo
     if hooks.route is Policy().route:
         router_name = router_name or default_name
     return hooks._replace(route=compile_hook("route", ROUTERS[router_name])) if router_name else hooks
+
+
+def for_two_pools(hooks: Hooks, decode_router: str, local_prefill: str | None) -> tuple[Hooks, Hooks]:
+    """The policy runs on the prefill pool. The decode pool is a stock vLLM, which serves requests as they reach it."""
+    if hooks.route is load_aware:  # without decodes, all that is left of it
+        hooks = hooks._replace(route=compile_hook("route", prefix_aware))
+    rule = compile_hook("local_prefill", RULES[local_prefill]) if local_prefill else hooks.local_prefill
+    decode = compile_policy(Policy(route=ROUTERS[decode_router], order=as_received))
+    return hooks, decode._replace(local_prefill=rule)
 
 
 def compile_policy(policy: Policy) -> Hooks:

@@ -100,7 +100,8 @@ def _cost_s(request: Request, state: PolicyState, tokens: int) -> float:
     outputs: float = state.memory[_mean_output_at(request)]
     context = tokens + int(outputs)
     batch = max(1, min(state.max_batch_size, state.hbm_tokens // context))
-    cost_s = uncached_tokens * prefill_token_s + outputs * step_s(state, batch, batch * context, 0, 0.0) / batch
+    steps = outputs / state.accepted_tokens
+    cost_s = uncached_tokens * prefill_token_s + steps * step_s(state, batch, batch * context, 0, 0.0) / batch
     return cost_s * (1 + 0.05 * (request.index * _GOLDEN_RATIO % 1))  # spreads the marks evenly among equals
 
 

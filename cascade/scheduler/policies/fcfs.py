@@ -15,8 +15,9 @@ from cascade.scheduler.hooks import (
     Hooks,
     RankHook,
     RestoreHook,
-    SpillHook,
+    TimedHook,
 )
+from cascade.scheduler.local_prefill import never
 from cascade.scheduler.routers import load_aware
 
 
@@ -24,6 +25,12 @@ from cascade.scheduler.routers import load_aware
 def first_come(request: Request, instance: Instance, state: PolicyState) -> tuple[float, float]:
     """vLLM's order: running requests as they were admitted, then waiting ones as they arrived."""
     return (0.0, request.admitted_s) if request.is_admitted else (1.0, request.arrival_s)
+
+
+@compiled
+def as_received(request: Request, instance: Instance, state: PolicyState) -> tuple[float, float]:
+    """The same on a decode pool, where `admitted_s` of a waiting request is when it got there."""
+    return 0.0 if request.is_admitted else 1.0, request.admitted_s
 
 
 @compiled
@@ -75,11 +82,12 @@ class Policy:
     tier: CountHook = single_tier
     restore: RestoreHook = every_hit
     victim: RankHook = first_come
-    spill: SpillHook = always_spill
+    spill: TimedHook = always_spill
     chunk_size: CountHook = fixed_chunk
     after_step: AfterStepHook = keep_no_account
     accept: AcceptHook = accept_all
     admit: AdmitHook = whenever_it_fits
+    local_prefill: TimedHook = never
 
     def replace(self, **hooks: Callable[..., Any]) -> Self:
         """A copy with these hooks in place of its own."""

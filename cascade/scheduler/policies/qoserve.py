@@ -28,7 +28,7 @@ def within_tpot_slack(request: Request, instance: Instance, state: PolicyState, 
     fits, too_large = state.chunk_size, LARGEST_CHUNK + 1
     while too_large - fits > 1:
         size = (fits + too_large) // 2
-        tokens = size - instance.decodes
+        tokens = size - instance.decodes * state.decode_tokens
         pairs = chunk_pairs(state, request.computed_tokens, tokens)
         if step_s(state, instance.decodes, instance.decode_context_tokens, tokens, pairs) <= _USABLE_SLACK * slack_s:
             fits = size

@@ -1,7 +1,7 @@
 """`shed`: first come, first served, with Mooncake's early rejection of requests that would miss."""
 
 from cascade.compiler import compiled
-from cascade.estimator import actual_load_s, step_s
+from cascade.estimator import actual_load_s, backlog_s
 from cascade.kv.links import restore_s
 from cascade.records import Instance, Offer, PolicyState, Request
 from cascade.scheduler.policies.fcfs import Policy
@@ -13,15 +13,8 @@ _SHED_OVERBOOKING = 1.02
 @compiled
 def reject_early(request: Request, instance: Instance, state: PolicyState, offer: Offer) -> bool:
     """Mooncake's two tests: the predicted TTFT is within the target, and the decodes will have room for it."""
-    decodes, context = instance.decodes, instance.decode_context_tokens
-    chunk = max(1, state.chunk_size - decodes)
-    steps, rest = divmod(instance.pending_tokens, chunk)
-    # Without attention's pairs, since the backlog is many prompts and not one long one.
-    queue_s = steps * step_s(state, decodes, context, chunk, 0.0)
-    queue_s += step_s(state, decodes, context, rest, 0.0) if rest else 0.0
-    ttft_s = max(queue_s, restore_s(offer, offer.hit_tokens)) + actual_load_s(
-        request, instance, state, offer.hit_tokens
-    )
+    wait_s = max(backlog_s(instance, state, instance.pending_tokens), restore_s(offer, offer.hit_tokens))
+    ttft_s = wait_s + actual_load_s(request, instance, state, offer.hit_tokens) + request.handoff_s
     has_slot = instance.unfinished_requests < _SHED_OVERBOOKING * state.max_batch_size
     return has_slot and ttft_s <= request.deadline_s - request.arrival_s
 
