@@ -9,6 +9,7 @@ from .runs.simulation import Comparison as Comparison
 from .runs.simulation import Result as Result
 from .runs.simulation import compare as compare
 from .runs.simulation import simulate as simulate
+from .runs.splits import compare_splits as compare_splits
 from .runs.sweep import sweep as sweep
 from .runs.validation import validate as validate
 from .scenario import Scenario as Scenario

@@ -17,6 +17,12 @@ POOL_FIELDS = (
     *("instances", "hardware", "tensor_parallel", "attention_dp", "expert_parallel"),
     *("chunk_size", "hbm_kv_tokens", "cudagraph_tokens"),
 )
+TWO_POOL_FIELDS = (
+    *(f"prefill_{name}" for name in POOL_FIELDS),
+    "kv_transfer_gb_per_s",
+    "decode_router",
+    "local_prefill",
+)
 # Assumed: the chance that a draft is accepted if the one before it was. It is at the low end of InferenceX's figures.
 DRAFT_ACCEPTANCE = 0.7
 
@@ -26,6 +32,7 @@ Preset = Literal["paper", "vllm"]
 KvDtype = Literal["fp8", "bf16"]
 Arrivals = Literal["open", "sessions"]
 Backend = Literal["native", "vidur"]
+ExpertLoad = Literal["skewed", "balanced"]
 LocalPrefill = Literal["never", "threshold", "budget"]
 
 
@@ -127,6 +134,11 @@ class ScenarioFields(Settings):
     )
     expert_parallel: Whole = Field(
         1, ge=1, description="Among how many of an instance's GPUs the experts are divided. The rest slice each expert."
+    )
+    expert_load: ExpertLoad | None = Field(
+        None,
+        description="How tokens fall on the GPUs that divide the experts: skewed or balanced. By default, as in the "
+        "measured runs: balanced with attention_dp, and otherwise skewed.",
     )
     weights: Weights | None = Field(
         None,

@@ -1,4 +1,4 @@
-"""What runs produce, as plain data: one run, a search for capacity, and a check against measurements."""
+"""What runs produce, as plain data: a run, a search for capacity or for a split, and a check against measurements."""
 
 import hashlib
 import io
@@ -18,16 +18,8 @@ FORMAT_VERSION = 1
 LENGTH_PERCENTILES = (50, 75, 90, 95, 99)
 LENGTH_BINS = ("p0-p50", "p50-p75", "p75-p90", "p90-p95", "p95-p99", "p99+")
 CAUSES = (
-    "queue",
-    "restore",
-    "preemption",
-    "compound",
-    "infeasible",
-    "tpot",
-    "rejected",
-    "timeout",
-    "unsent",
-    "transfer",
+    *("queue", "restore", "preemption", "compound", "infeasible", "tpot"),
+    *("rejected", "timeout", "unsent", "transfer"),
 )
 TTFT_PARTS = ("queue", "restore", "preempt", "prefill", "transfer")  # each is a column, in seconds
 # The keys of a provenance that hold warnings.
@@ -109,6 +101,15 @@ class CapacityRecord:
     provenance: dict[str, Any]  # of the run behind the first policy's answer, with the warnings of the others'
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class SplitsRecord:
+    """The data of a comparison between one pool and two."""
+
+    scenario: Scenario  # of one of its runs with two pools
+    table: pl.DataFrame  # one row for each split and policy
+    provenance: dict[str, Any]  # of that run
+
+
 class Check(NamedTuple):
     """One source of measurements beside its simulation."""
 
@@ -120,6 +121,7 @@ class Check(NamedTuple):
     @property
     def summary(self) -> dict[str, Any]:
         groups = {"by_model": ["model"], "by_hardware": ["hardware"], "by_model_and_hardware": ["model", "hardware"]}
+        groups |= {"by_framework": ["framework"]} if "framework" in self.rows else {}
         parts = {
             name: [
                 {**dict(zip(keys, values, strict=True)), **_errors_of(rows)}

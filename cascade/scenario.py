@@ -10,7 +10,17 @@ from pydantic import ValidationError, ValidationInfo, field_serializer, field_va
 from cascade import catalog, storage
 from cascade.defaults import BRINGERS, BROUGHT_FIELDS, brought_defaults
 from cascade.errors import CascadeError, unknown_name
-from cascade.fields import LOAD_FIELDS, Arrivals, Backend, KvDtype, LocalPrefill, Preset, ScenarioFields, Weights
+from cascade.fields import (
+    LOAD_FIELDS,
+    Arrivals,
+    Backend,
+    ExpertLoad,
+    KvDtype,
+    LocalPrefill,
+    Preset,
+    ScenarioFields,
+    Weights,
+)
 from cascade.models.sources import unknown_model
 from cascade.traces.trace import Trace
 
@@ -133,7 +143,7 @@ class Scenario(ScenarioFields):
         return value
 
     @field_validator(
-        *("policy", "router", "default_router", "decode_router", "local_prefill"),
+        *("policy", "router", "default_router", "decode_router", "local_prefill", "expert_load"),
         *("weights", "kv_dtype", "backend", "arrivals", "preset"),
         mode="before",
     )
@@ -145,6 +155,7 @@ class Scenario(ScenarioFields):
             "default_router": catalog.ROUTERS,
             "decode_router": catalog.ROUTERS,
             "local_prefill": get_args(LocalPrefill),
+            "expert_load": get_args(ExpertLoad),
             "weights": get_args(Weights),
             "kv_dtype": get_args(KvDtype),
             "backend": get_args(Backend),

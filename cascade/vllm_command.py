@@ -1,6 +1,8 @@
 """Reading a deployment from the command line that starts it in vLLM."""
 
+import contextlib
 import itertools
+import json
 import re
 import shlex
 import warnings
@@ -35,8 +37,10 @@ _WEIGHTS = {
 }
 _OTHERS = (
     *("data-parallel-size", "enable-expert-parallel", "max-model-len", "gpu-memory-utilization", "kv-cache-dtype"),
-    *("kv-cache-memory-bytes", "kv-offloading-size"),
+    *("kv-cache-memory-bytes", "kv-offloading-size", "speculative-config"),
 )
+_SPECULATION = {"spec-method": "method", "spec-model": "model", "spec-tokens": "num_speculative_tokens"}
+_DRAFTS_EXAMPLE = """'{"method": "mtp", "num_speculative_tokens": 2}'"""
 _STARTS_SERVER = re.compile(r"serve|.*\.api_server|.*vllm-openai(:.*)?")  # the last is Docker's image
 _ENDS_COMMAND = ("|", "||", "&", "&&", ";", "#")
 _EXAMPLE = '"vllm serve Qwen/Qwen3-32B --tensor-parallel-size 2"'
@@ -74,6 +78,8 @@ def fields_of(command: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
         "kv_dtype": flags.choice("kv-cache-dtype", _KV_DTYPES),
         "weights": flags.choice("quantization", _WEIGHTS),
         "dram_gb": offloaded_gib and offloaded_gib * 2**30 / 1e9,
+        "expert_load": "balanced" if flags.switch("enable-eplb") else None,
+        "draft_tokens": _draft_tokens(flags),
         "extended_context": flags.stretches_context or None,
         **({"cudagraph_tokens": 0} if flags.switch("enforce-eager") else {}),
     }
@@ -88,6 +94,28 @@ def fields_of(command: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
         message = f"The simulation ignores these parts of the vLLM command: {', '.join(ignored)}."
         warnings.warn(message, CascadeWarning, stacklevel=3)
     return fields
+
+
+def _draft_tokens(flags: "_Flags") -> int | None:
+    """vLLM takes the config as JSON, key by key after a dot, or through flags of their own."""
+    config = given = flags.pop("speculative-config", {})
+    with contextlib.suppress(ValueError):
+        config = json.loads(given) if isinstance(given, str) else given
+    if not isinstance(config, dict):
+        raise CascadeError(f"vLLM's --speculative-config needs JSON, as in {_DRAFTS_EXAMPLE}, not {given!r:.60}.")
+    for flag in [flag for flag in flags if flag in _SPECULATION or flag.startswith(("speculative-config.", "sc."))]:
+        config[_SPECULATION.get(flag) or flag.partition(".")[2].replace("-", "_")] = flags.pop(flag)
+    if not config:
+        return None
+    if not str(tokens := config.get("num_speculative_tokens")).isdecimal():
+        raise CascadeError(f"Give vLLM's --speculative-config a whole num_speculative_tokens, as in {_DRAFTS_EXAMPLE}.")
+    if not re.search("mtp|eagle", method := str(config.get("method") or config.get("model") or "mtp"), re.IGNORECASE):
+        message = (
+            f"Drafting by {method!r:.60} is simulated as one more layer of the model, as in MTP. Its real cost and "
+            "its acceptance can differ widely, so set accepted_tokens to what you measure."
+        )
+        warnings.warn(message, CascadeWarning, stacklevel=4)
+    return int(str(tokens))
 
 
 def _layout(flags: "_Flags", fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -146,7 +174,7 @@ class _Flags(dict[str, Any]):
             raise CascadeError(f"{path} is not a vLLM config. That is a mapping, such as `tensor-parallel-size: 2`.")
         for name, value in content.items():
             if value is not None:
-                self.setdefault(str(name).replace("_", "-"), value if isinstance(value, bool) else str(value))
+                self.setdefault(str(name).replace("_", "-"), value if isinstance(value, bool | dict) else str(value))
 
     def switch(self, name: str) -> bool | None:
         on, off = self.pop(name, None), self.pop(f"no-{name}", None)

@@ -5,6 +5,7 @@ import polars as pl
 
 from cascade.backends.cluster.clients import LOST_AFTER_S
 from cascade.backends.experiment import Experiment
+from cascade.fields import TWO_POOL_FIELDS
 
 _NOTABLE_SHARE = 0.01
 _NOTABLE_SPEED_UP = 2
@@ -24,6 +25,7 @@ def workload_caveats(experiment: Experiment, requests: pl.DataFrame) -> dict[str
         "short_window": _short_window(experiment),
         "loose_target": _loose_target(experiment),
         "long_prompts": _long_prompts(experiment),
+        "unused_fields": _unused_fields(experiment),
     }
     return {key: message for key, message in found.items() if message}
 
@@ -108,10 +110,15 @@ def _loose_target(experiment: Experiment) -> str | None:
 def _long_prompts(experiment: Experiment) -> str | None:
     trace, limit = experiment.trace, experiment.longest_tokens
     tokens = trace.input_tokens + trace.output_tokens
-    if (share := np.mean(tokens > limit)) < _NOTABLE_SHARE:
+    is_too_long = tokens > limit
+    if (share := np.mean(is_too_long | (trace.input_tokens > experiment.longest_prompt_tokens))) < _NOTABLE_SHARE:
         return None
-    if limit < experiment.scenario.max_model_len:
-        bound, remedy = "an instance's HBM", "Raise tensor_parallel, or choose a model with a smaller KV cache"
+    if share > np.mean(is_too_long):
+        bound, remedy = "a prefill instance's HBM", "Raise prefill_tensor_parallel, or choose a larger prefill_hardware"
+        limit = experiment.longest_prompt_tokens
+    elif limit < experiment.scenario.max_model_len:
+        bound = "a decode instance's HBM" if experiment.scenario.prefill_instances else "an instance's HBM"
+        remedy = "Raise tensor_parallel, or choose a model with a smaller KV cache"
     else:
         bound, remedy = "max_model_len", f"If the model allows it, set --max-model-len {tokens.max()}"
         model = experiment.deployment.model
@@ -125,3 +132,12 @@ def _long_prompts(experiment: Experiment) -> str | None:
         f"{share:.0%} of the trace's requests are longer than {bound} allows, which is {limit:,} tokens. "
         f"They are rejected{ends_sessions}. {remedy}."
     )
+
+
+def _unused_fields(experiment: Experiment) -> str | None:
+    scenario, sentences = experiment.scenario, []
+    for switch, fields in {"prefill_instances": TWO_POOL_FIELDS, "draft_tokens": ["accepted_tokens"]}.items():
+        changed = [name for name in fields if getattr(scenario, name) != type(scenario).model_fields[name].default]
+        if changed and not getattr(scenario, switch):
+            sentences.append(f"With {switch} at 0, there is no effect from {', '.join(changed)}.")
+    return " ".join(sentences) or None

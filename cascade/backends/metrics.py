@@ -50,7 +50,7 @@ def request_table(experiment: Experiment, outcomes: pl.DataFrame) -> pl.DataFram
         & pl.Series(trace.input_tokens <= experiment.longest_prompt_tokens)
     )
     decode_s = column("last_token_s") - column("first_token_s")
-    outcomes = outcomes if scenario.prefill_instances else outcomes.with_columns(transfer_s=pl.lit(0.0))
+    outcomes = outcomes if "transfer_s" in outcomes else outcomes.with_columns(transfer_s=pl.lit(0.0))
     table = outcomes.cast({pl.Int32: pl.Int64}).select(
         "arrival_s",
         pl.Series("class", trace.class_names, pl.String).gather(trace.class_index),
@@ -67,7 +67,7 @@ def request_table(experiment: Experiment, outcomes: pl.DataFrame) -> pl.DataFram
         if_decoded(decode_s / (column("generated_tokens") - 1)).alias("tpot_s"),
         if_decoded(column("max_token_gap_s")),
         if_served(column(*_OVERHEADS.values(), "prefill_s")),
-        *(if_served(each) for each in _handoff_columns(scenario)),
+        *(if_served(each) for each in _handoff_columns(scenario) if "sender" in outcomes),
         column("last_token_s").alias("end_s"),
         *_HIT_COLUMNS,
         if_served(column("planned_reuse_tokens", "arrival_decodes", "arrival_context_tokens")),
@@ -184,9 +184,9 @@ def summarize(experiment: Experiment, table: pl.DataFrame, engine_cpu_s: float) 
         "window_s": window_s,
         "gpus": experiment.scenario.gpus,
         **figures.row(0, named=True),
-        "ttft_mean_s": _mean(measured["ttft_s"]),
-        "tpot_mean_s": _mean(measured["tpot_s"]),
-        **{f"{part}_mean_s": _mean(measured[f"{part}_s"]) for part in TTFT_PARTS if f"{part}_s" in measured},
+        "ttft_mean_s": mean_of(measured["ttft_s"]),
+        "tpot_mean_s": mean_of(measured["tpot_s"]),
+        **{f"{part}_mean_s": mean_of(measured[f"{part}_s"]) for part in TTFT_PARTS if f"{part}_s" in measured},
         "violation_rate_by_length": [by_length.get(name) for name in LENGTH_BINS],
         "violation_rate_by_class": by_class,
         "violations_by_cause": {cause: causes.get(cause, 0) for cause in CAUSES},
@@ -195,31 +195,6 @@ def summarize(experiment: Experiment, table: pl.DataFrame, engine_cpu_s: float) 
         **(_by_tenant(measured) if "tenant" in measured else {}),
         **(_by_session(table) if "agent" in measured else {}),
         "engine_cpu_s": engine_cpu_s,
-    }
-
-
-def summarize_pools(experiment: Experiment, table: pl.DataFrame, prefill_busy_s: float) -> dict[str, Any]:
-    """How hard each of two pools, and the links between them, worked from the warm-up to the last first token."""
-    scenario, decode = experiment.scenario, experiment.deployment
-    if decode.prefill is None:
-        return {}
-    first_s, start_s = pl.col("arrival_s") + pl.col("ttft_s"), scenario.warmup_s
-    measured = table.filter(~pl.col("warmup"), pl.col("ttft_s").is_not_null())
-    end_s = table.select(first_s.fill_null(pl.col("end_s")).max()).item()
-    span_s, ranks = end_s - start_s or 1.0, scenario.instances * scenario.attention_dp
-    decoding_s = table.select(pl.col("end_s").clip(start_s, end_s) - first_s.clip(start_s, end_s)).to_series()
-    pulled_tokens = measured.filter(pl.col("transferred_tokens") > 0)["transferred_tokens"].to_numpy()
-    pulled_gb = (pulled_tokens.sum() * decode.kv.bytes_per_token + len(pulled_tokens) * decode.kv.state_bytes) / 1e9
-    senders = scenario.prefill_instances * scenario.prefill_pool.attention_dp
-    gb_per_s = min(ranks * decode.handoff_gb_per_s, senders * decode.prefill.handoff_gb_per_s)
-    return {
-        "prefill_gpus": scenario.prefill_pool.gpus,
-        "prefill_utilization": min(1.0, prefill_busy_s / span_s),
-        "transfer_utilization": float(pulled_gb / gb_per_s / span_s),
-        "decode_batch_mean": float(decoding_s.drop_nulls().to_numpy().sum() / span_s / ranks),
-        "decode_wait_mean_s": _mean(measured["decode_wait_s"]),
-        "transfer_p99_s": measured["transfer_s"].quantile(0.99, "linear"),
-        "local_prefill_fraction": (measured["transferred_tokens"] == 0).mean(),
     }
 
 
@@ -238,7 +213,7 @@ def _by_session(table: pl.DataFrame) -> dict[str, Any]:
     return {
         "sessions": len(sessions),
         "session_violation_rate": sessions["missed"].mean(),
-        "session_mean_s": _mean(sessions["seconds"]),
+        "session_mean_s": mean_of(sessions["seconds"]),
     }
 
 
@@ -282,7 +257,7 @@ def _violation_rates(measured: pl.DataFrame, group: str) -> dict[str, float]:
     return dict(measured.group_by(group).agg((~pl.col("met_slo")).mean()).sort(group).iter_rows())
 
 
-def _mean(column: pl.Series) -> float | None:
+def mean_of(column: pl.Series) -> float | None:
     """By NumPy, whose order of summing does not depend on the number of threads."""
     values = column.drop_nulls().to_numpy()
     return float(values.mean()) if len(values) else None

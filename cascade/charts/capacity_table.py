@@ -2,7 +2,14 @@
 
 from typing import Any
 
-from cascade.charts.labels import assumptions, cluster_name, settings_label, trace_name
+from cascade.charts.labels import (
+    assumptions,
+    cluster_name,
+    prefill_pool_lines,
+    settings_label,
+    sized_cluster,
+    trace_name,
+)
 from cascade.charts.tables import Page, Row
 from cascade.result import ANSWERS, CapacityRecord
 
@@ -16,7 +23,8 @@ def searched_name(plan: CapacityRecord) -> str:
 def page_of_capacity(plan: CapacityRecord) -> Page:
     scenario, provenance, policies = plan.scenario, plan.provenance, plan.table.to_dicts()
     name, form = ANSWERS[plan.find], "{:.3g}" if plan.find == "load" else "{:,}"
-    label = {"load": "Fair capacity, load", "instances": "Fewest instances"}.get(plan.find, searched_name(plan))
+    fewest = "Fewest decode instances" if scenario.prefill_instances else "Fewest instances"
+    label = {"load": "Fair capacity, load", "instances": fewest}.get(plan.find, searched_name(plan))
 
     def row(label: str, key: str, pattern: str) -> list[Row]:
         cells = ["–" if policy[key] is None else pattern.format(policy[key]) for policy in policies]
@@ -43,10 +51,11 @@ def page_of_capacity(plan: CapacityRecord) -> Page:
             *row("  for a million good tokens", "cost_per_million_tokens", "{:.3g}"),
         ],
     ]
-    cluster = cluster_name(scenario, provenance) + settings_label(scenario, provenance)
+    cluster = (cluster_name if plan.find == "instances" else sized_cluster)(scenario, provenance)
     heading = [
         trace_name(provenance["trace"], provenance["stand_in"], scenario),
-        cluster if plan.find == "instances" else f"{scenario.instances} × {cluster}",
+        cluster + settings_label(scenario, provenance),
+        *prefill_pool_lines(scenario, provenance),
         f"A run passes if {100 * plan.thresholds.overall:.4g}% of all requests meet their SLO, "
         f"and {100 * plan.thresholds.by_length:.4g}% in every bin of input length.",
     ]

@@ -14,15 +14,29 @@ from cascade.charts.tables import Page, Row
 
 STATES = ("queue", "queue in Tier-2", "restore to DRAM", "restore to HBM", "preempted", "prefill", "decode", "back-off")
 QUEUE, QUEUE_IN_TIER_2, TO_DRAM, TO_HBM, PREEMPTED, PREFILL, DECODE, BACK_OFF = STATES
+HANDOFF_STATES = ("wait for decode", "KV transfer")
+AWAITS_DECODE, KV_TRANSFER = HANDOFF_STATES
 
 _WIDTH = 640
-_COLOURS = ("#BBBBBB", "#666666", "#E69F00", "#F0E442", "#CC79A7", "#0072B2", "#009E73", "#D55E00")
+_COLOURS = (
+    "#BBBBBB",
+    "#666666",
+    "#E69F00",
+    "#F0E442",
+    "#CC79A7",
+    "#0072B2",
+    "#009E73",
+    "#D55E00",
+    "#882255",
+    "#56B4E9",
+)
 _MOST_POINTS = 400
 _MOST_SERVED = 8
 _CAUSES = {
     "queue": "It would have passed without its wait in the queue.",
     "restore": "It would have passed without the time that its restore took.",
     "preemption": "It would have passed had it not been preempted.",
+    "transfer": "It would have passed without its hand-off to the decode pool.",
     "compound": "No single delay is to blame: it would still be late if any one of them were removed.",
     "infeasible": "It would be late even alone on an instance.",
 }
@@ -44,7 +58,7 @@ class Explanation:
     @property
     def chart(self) -> Any:
         """The timeline and the budget, as an Altair chart."""
-        return template(policies_of(self)).properties(datasets=datasets(self))
+        return template(policies_of(self), "decode_wait_s" in self.request).properties(datasets=datasets(self))
 
     def __repr__(self) -> str:
         return "\n\n".join(map(tables.as_text, _pages(self)))
@@ -87,7 +101,13 @@ def _pages(explanation: Explanation) -> list[Page]:
         return Row(label, ["–" if one.request[key] is None else show(one.request[key]) for one in both])
 
     parts = {"queue": "queue_s", "restore": "restore_s", "preemption": "preempt_s", "prefill": "prefill_s"}
-    ranks = [row("  attention rank", "rank", str)] if "rank" in request else []
+    places = {"Instance": "instance", "  attention rank": "rank"}
+    handoff = []
+    if "decode_wait_s" in request:
+        parts |= {"hand-off": "transfer_s", "  wait for decode": "decode_wait_s"}
+        places = {"Prefill instance": "prefill_instance", "  its rank": "prefill_rank"}
+        places |= {"Decode instance": "instance", "  attention rank": "rank"}
+        handoff = [row("Tokens transferred", "transferred_tokens", count)]
     sections = [
         [Row("Verdict", [f"missed: {one.request['cause']}" if one.request["cause"] else "met" for one in both])],
         [
@@ -95,8 +115,8 @@ def _pages(explanation: Explanation) -> list[Page]:
             row("TTFT", "ttft_s"),
             *(row(f"  {name}", key) for name, key in parts.items()),
         ],
-        [row("TPOT", "tpot_s"), row("Instance", "instance", str), *ranks],
-        [row(f"Tokens from {tier}", f"{tier.lower()}_tokens", count) for tier in ("HBM", "DRAM", "NVMe")],
+        [row("TPOT", "tpot_s"), *(row(label, key, str) for label, key in places.items() if key in request)],
+        [row(f"Tokens from {tier}", f"{tier.lower()}_tokens", count) for tier in ("HBM", "DRAM", "NVMe")] + handoff,
     ]
     size = f"{request['input_tokens']:,} tokens in and {request['output_tokens']:,} out"
     title = f"Request {explanation.index:,}: {request['class']}, {size}"
@@ -132,7 +152,8 @@ def _served(explanation: Explanation) -> Page:
     return Page(heading, ["class", "tokens", "arrived at", "target", "SLO"], [rows], [])
 
 
-def template(policies: tuple[str, ...]) -> Any:
+def template(policies: tuple[str, ...], has_two_pools: bool = False) -> Any:
+    states = [*STATES, *HANDOFF_STATES * has_two_pools]
     time = alt.X("time_s:Q", title="Time since arrival (s)")
     stretches = (
         alt.Chart(alt.NamedData("timeline"))
@@ -141,7 +162,7 @@ def template(policies: tuple[str, ...]) -> Any:
             time,
             alt.X2("end_s:Q"),
             alt.Y("policy:N", title=None, sort=list(policies)),
-            alt.Color("state:N", title="State", scale=alt.Scale(domain=list(STATES), range=list(_COLOURS))),
+            alt.Color("state:N", title="State", scale=alt.Scale(domain=states, range=list(_COLOURS[: len(states)]))),
             tooltip=["state:N", alt.Tooltip("time_s:Q", format=".3f"), alt.Tooltip("end_s:Q", format=".3f")],
         )
     )

@@ -32,6 +32,7 @@ def duration(seconds: float) -> str:
 
 
 STAND_IN = "synthetic trace"
+MOST_CLASSES = 8  # that are listed
 
 
 def short_name(name: str, is_stand_in: bool) -> str:
@@ -69,14 +70,46 @@ def settings_label(scenario: Scenario, provenance: dict[str, Any]) -> str:
     if {"live", "served_model"} & provenance.keys():
         return ""
     preset = ", vLLM's defaults" if scenario.preset == "vllm" else ""
-    return f", {parallelism(scenario)}, {provenance['weights']} weights, {scenario.kv_dtype} KV{preset}"
+    drafts = (
+        f", {scenario.draft_tokens} draft token{'s' * (scenario.draft_tokens > 1)}" if scenario.draft_tokens else ""
+    )
+    return f", {parallelism(scenario)}, {provenance['weights']} weights, {scenario.kv_dtype} KV{drafts}{preset}"
+
+
+def size_label(scenario: Scenario) -> str:
+    if not scenario.prefill_instances:
+        return f"{scenario.instances} together"
+    return f"{scenario.prefill_instances} prefill + {scenario.instances} decode"
+
+
+def sized_cluster(scenario: Scenario, provenance: dict[str, Any]) -> str:
+    size = f"{size_label(scenario)}," if scenario.prefill_instances else f"{scenario.instances} ×"
+    return f"{size} {cluster_name(scenario, provenance)}"
+
+
+def prefill_instance_label(scenario: Scenario, provenance: dict[str, Any]) -> str:
+    pool, weights = scenario.prefill_pool, provenance["prefill_weights"]
+    return printable(f"{pool.hardware}, {parallelism(pool)}, {weights} weights, chunks of {pool.chunk_size:,} tokens")
+
+
+def prefill_pool_lines(scenario: Scenario, provenance: dict[str, Any]) -> list[str]:
+    if "prefill_weights" not in provenance:
+        return []
+    return [f"Prefill pool: {scenario.prefill_instances} × {prefill_instance_label(scenario, provenance)}"]
+
+
+def targets_note(provenance: dict[str, Any]) -> str:
+    targets = [
+        f"{name} {duration(slo['ttft_s'])} and {duration(slo['tpot_s'])}" for name, slo in provenance["slo"].items()
+    ]
+    return f"TTFT and TPOT targets: {'; '.join(targets[:MOST_CLASSES])}."
 
 
 def deployment_label(result: RunRecord) -> str:
     if "live" in result.provenance:
         return printable(f"{result.provenance['live']['model']}, measured on a running vLLM")
     backend = ", simulated by Vidur" if "vidur" in result.provenance["versions"] else ""
-    return f"{result.scenario.instances} × {cluster_name(result.scenario, result.provenance)}{backend}"
+    return sized_cluster(result.scenario, result.provenance) + backend
 
 
 def setting(result: RunRecord) -> str:
@@ -96,5 +129,5 @@ def assumptions(provenance: dict[str, Any], is_stand_in: bool) -> list[str]:
     if "live" not in provenance:
         if scaled := provenance.get("scaled_kernels"):
             notes.append(f"Scaled by a roofline from the nearest shape that was measured: {', '.join(scaled)}.")
-        notes += [provenance[key] for key in ("slow_all_reduce", "validation") if key in provenance]
+        notes += [provenance[key] for key in ("slow_all_reduce", "speculation", "validation") if key in provenance]
     return notes + [provenance[caveat] for caveat in CAVEATS if caveat in provenance]

@@ -6,14 +6,17 @@ from typing import Any
 import polars as pl
 
 from cascade.charts.labels import (
+    MOST_CLASSES,
     assumptions,
     count,
     deployment_label,
     duration,
     index,
     percent,
+    prefill_pool_lines,
     ratio,
     settings_label,
+    targets_note,
     trace_label,
 )
 from cascade.charts.tables import Page, Row
@@ -26,8 +29,6 @@ from cascade.result import (
     RunRecord,
     relative_errors,
 )
-
-_MOST_CLASSES = 8
 
 
 def page_of(results: Sequence[RunRecord]) -> Page:
@@ -49,13 +50,14 @@ def _heading(result: RunRecord) -> list[str]:
     return [
         f"{trace_label(result)}: {summary['requests']:,} requests {load}",
         deployment_label(result) + settings_label(scenario, result.provenance),
+        *prefill_pool_lines(scenario, result.provenance),
     ]
 
 
 def _sections(results: Sequence[RunRecord]) -> list[list[Row]]:
     summaries = [result.summary for result in results]
 
-    def row(label: str, show: Callable[[float], str], name: str, *keys: str | int) -> Row:
+    def row(label: str, show: Callable[[Any], str], name: str, *keys: str | int) -> Row:
         values: list[Any] = [summary.get(name) for summary in summaries]
         for key in keys:
             values = [value[key] for value in values]
@@ -66,7 +68,7 @@ def _sections(results: Sequence[RunRecord]) -> list[list[Row]]:
 
     def by_group(group: str) -> list[Row]:
         names = list(first.get(f"violation_rate_by_{group}", ()))
-        rates = [row(f"  {name}", percent, f"violation_rate_by_{group}", name) for name in names[:_MOST_CLASSES]]
+        rates = [row(f"  {name}", percent, f"violation_rate_by_{group}", name) for name in names[:MOST_CLASSES]]
         return [row(f"Jain's index, by {group}", index, f"jain_index_by_{group}"), *rates] if len(names) > 1 else []
 
     def worst_class() -> list[Row]:
@@ -123,6 +125,19 @@ def _sections(results: Sequence[RunRecord]) -> list[list[Row]]:
             row("TPOT, p99", duration, "tpot_p99_s"),
         ],
         [
+            row("Bottleneck", str, "bottleneck"),
+            row("Prefill pool, busy", percent, "prefill_utilization"),
+            row("  wait in its queue, mean", duration, "queue_mean_s"),
+            row("Transfer links, busy", percent, "transfer_utilization"),
+            row("Hand-off, mean", duration, "transfer_mean_s"),
+            row("  of that, wait for decode", duration, "decode_wait_mean_s"),
+            row("Hand-off, p99", duration, "transfer_p99_s"),
+            row(f"Decode batch, mean of {scenario.most_running:,}", count, "decode_batch_mean"),
+            row("Prefilled on decode pool", percent, "local_prefill_fraction"),
+        ]
+        if "prefill_utilization" in first
+        else [],
+        [
             row("Prefix hit rate", percent, "prefix_hit_rate"),
             *(row(f"  {tier}", percent, f"{tier.lower()}_hit_rate") for tier in ("HBM", "DRAM", "NVMe")),
         ],
@@ -148,21 +163,18 @@ def _p90_rows(results: Sequence[RunRecord], metric: str) -> list[Row]:
             f"{f'  {name}' if len(targets) > 1 else f'{metric.upper()}, p90'} (target {duration(slo[f'{metric}_s'])})",
             ["–" if p90_s.get(name) is None else duration(p90_s[name]) for p90_s in by_result],
         )
-        for name, slo in list(targets.items())[:_MOST_CLASSES]
+        for name, slo in list(targets.items())[:MOST_CLASSES]
     ]
     return [Row(f"{metric.upper()}, p90", [""] * len(results)), *rows] if len(targets) > 1 else rows
 
 
 def _notes(results: Sequence[RunRecord]) -> list[str]:
     provenance, summary = results[0].provenance, results[0].summary
-    targets = [
-        f"{name} {duration(slo['ttft_s'])} and {duration(slo['tpot_s'])}" for name, slo in provenance["slo"].items()
-    ]
-    notes = [f"TTFT and TPOT targets: {'; '.join(targets[:_MOST_CLASSES])}."]
-    if len(targets) > _MOST_CLASSES:
-        notes.append(f"Only {_MOST_CLASSES} of the {len(targets):,} classes are listed; the summary has them all.")
-    if len(summary.get("violation_rate_by_tenant", ())) > _MOST_CLASSES:
-        notes.append(f"Only the {_MOST_CLASSES} busiest tenants are listed; Jain's index is over them all.")
+    targets, notes = provenance["slo"], [targets_note(provenance)]
+    if len(targets) > MOST_CLASSES:
+        notes.append(f"Only {MOST_CLASSES} of the {len(targets):,} classes are listed; the summary has them all.")
+    if len(summary.get("violation_rate_by_tenant", ())) > MOST_CLASSES:
+        notes.append(f"Only the {MOST_CLASSES} busiest tenants are listed; Jain's index is over them all.")
     if summary["skipped"]:
         notes.append(f"Rows of the trace that were skipped, such as failed calls: {summary['skipped']:,}.")
     if any(result.summary.get("lost_rate") for result in results):
@@ -184,6 +196,9 @@ def _of_points(check: Check) -> Page:
         groups += [(f"  {model}", of_model)] if len(by_model) > 1 else []
         by_gpu = of_model.partition_by("hardware", as_dict=True) if check.rows["hardware"].n_unique() > 1 else {}
         groups += [(f"{indent}{hardware}", rows) for (hardware,), rows in by_gpu.items()]
+    if "framework" in check.rows and check.rows["framework"].n_unique() > 1:
+        by_framework = check.rows.partition_by("framework", as_dict=True)
+        groups += [(f"  under {framework or '?'}", rows) for (framework,), rows in by_framework.items()]
 
     def row(metric: str, label: str, rows: pl.DataFrame) -> Row:
         figures = relative_errors(rows, metric)

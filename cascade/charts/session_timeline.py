@@ -24,6 +24,7 @@ _WAITS: Parts = {
     "queue_s": ("queue", _GREY),
     "preempt_s": ("preempted", "#CC79A7"),
 }
+_HANDOFF: Parts = {"transfer_s": ("hand-off", "#56B4E9")}
 _VERDICTS = {"met its SLO": "#555555", "missed": _RED, "never sent": _GREY}
 
 _TOKENS_AXIS = alt.Axis(labelExpr="format(datum.value, '~s')")
@@ -80,7 +81,7 @@ def _page(timeline: SessionTimeline) -> Page:
         ],
         [
             row("TTFT, mean", pl.mean("ttft_s"), duration),
-            *(row(f"  {label}", pl.mean(column), duration) for column, (label, _) in _WAITS.items()),
+            *(row(f"  {label}", pl.mean(column), duration) for column, (label, _) in _waits_of(turns).items()),
         ],
     ]
     subagents, unsent = turns.filter(pl.col("agent") > 0)["agent"].n_unique(), len(turns.filter(cause="unsent"))
@@ -91,7 +92,14 @@ def _page(timeline: SessionTimeline) -> Page:
         f"{(~turns['met_slo']).sum():,} missed the SLO" + (f", of which {unsent:,} never sent." if unsent else "."),
     ]
     notes = ["Each turn is listed under the slowest source of the prefix that it could reuse."] if parts else []
+    notes += ["Between turns, the chart shows the KV in the prefill pool, which never has a reply's."] * (
+        "transfer_s" in turns
+    )
     return Page(heading, list(parts), sections, [*notes, timeline.setting])
+
+
+def _waits_of(turns: pl.DataFrame) -> Parts:
+    return _WAITS | (_HANDOFF if "transfer_s" in turns else {})
 
 
 def _plural(number: int, noun: str) -> str:
@@ -184,7 +192,7 @@ def _sources(turns: pl.DataFrame) -> Any:
 def _waits(turns: pl.DataFrame) -> Any:
     slowest_s, target_s = turns.select(pl.max("ttft_s").fill_null(0), pl.min("ttft_slo_s")).row(0)
     y = alt.Y("low:Q", title="TTFT (s)")
-    layers = [_by_turn(turns, _WAITS).encode(y, _colour(_WAITS, "Spent on"))]
+    layers = [_by_turn(turns, _waits_of(turns)).encode(y, _colour(_waits_of(turns), "Spent on"))]
     label = alt.Chart(pl.DataFrame({"low": [target_s], "label": [f"SLO {duration(target_s)}"]}))
     if not slowest_s or target_s <= _MOST_HEADROOM * slowest_s:
         targets = turns.select(left=pl.col("turn") - 0.5, low="ttft_slo_s").sort("left")

@@ -13,7 +13,7 @@ import cascade
 from cascade.cli import cache, live, model, profile, trace
 from cascade.cli.flags import Command
 from cascade.cli.notebooks import RepeatedPairs, figures, lab
-from cascade.cli.run import capacity, run, validate
+from cascade.cli.run import capacity, run, splits, validate
 from cascade.errors import CascadeError, CascadeWarning, printable
 
 USER_ERROR = 2
@@ -39,6 +39,7 @@ def _group(description: str, *commands: Callable[..., None]) -> typer.Typer:
 app = typer.Typer(**_SETTINGS)
 app.command(cls=Command)(run)
 app.command(cls=Command)(capacity)
+app.command(cls=Command)(splits)
 app.command(cls=Command)(validate)
 app.command(cls=Command, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(lab)
 app.command(cls=RepeatedPairs)(figures)

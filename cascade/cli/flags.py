@@ -64,7 +64,7 @@ _REPEATED = {
     "policy": (
         "NAME",
         f"The scheduling policy. Repeat the flag to compare several: {', '.join(catalog.policy_names)}. "
-        "By default, the first four are compared.",
+        "By default, the first four are compared; `all` compares them all.",
     ),
     "slo": (
         "CLASS=TTFT,TPOT",
@@ -181,7 +181,7 @@ def _warn_of_kept_fields(file: Path | None, from_file: set[str], scenario: Scena
 
 def policies_from(scenario: Scenario, flags: dict[str, Any]) -> list[str]:
     from_file = [scenario.policy] if "policy" in scenario.model_fields_set else catalog.PAPER_POLICIES
-    return list(flags["policy"] or from_file)
+    return list(catalog.policy_names if flags["policy"] == ["all"] else flags["policy"] or from_file)
 
 
 def _parse_traces(texts: list[str], columns: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""The commands that simulate: `cascade run`, `cascade capacity` and `cascade validate`."""
+"""The commands that simulate: `cascade run`, `cascade capacity`, `cascade splits` and `cascade validate`."""
 
 import importlib
 import json
@@ -14,9 +14,11 @@ import cascade
 from cascade import storage
 from cascade.cli.flags import ScenarioFile, VllmCommand, given, policies_from, scenario_from, with_scenario_flags
 from cascade.errors import printable
+from cascade.fields import TWO_POOL_FIELDS
 
 if TYPE_CHECKING:
     from cascade import Comparison, Result
+    from cascade.charts.tables import Page
     from cascade.runs.validation import Validation
 
 _VALIDATE_FIELDS = (
@@ -24,6 +26,7 @@ _VALIDATE_FIELDS = (
     *("chunk_size", "max_batch_size", "block_size", "max_model_len", "hbm_kv_tokens", "dram_gb", "nvme_gb", "backend"),
     *("attention_dp", "expert_parallel", "async_scheduling", "serving_overheads", "cudagraph_tokens"),
     *("gpu_memory_utilization", "prefix_caching", "extended_context"),
+    *("expert_load", "draft_tokens", "accepted_tokens", *TWO_POOL_FIELDS),
 )
 _SOURCES = (
     "The measurements: a CSV of closed-loop benchmarks, the JSON of `vllm bench serve --save-detailed`, a Mooncake "
@@ -80,11 +83,29 @@ def capacity(
     if as_json:
         print(_as_json(plan.table.to_dicts()))
     else:
-        from rich.console import Console
+        from cascade.charts.capacity_table import page_of_capacity
 
-        from cascade.charts import capacity_table, tables
+        _print_page(page_of_capacity(plan))
 
-        Console().print(tables.for_terminal(capacity_table.page_of_capacity(plan)))
+
+@with_scenario_flags()
+def splits(
+    file: ScenarioFile = None,
+    vllm: VllmCommand = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print a JSON list with a row for each split and policy.")
+    ] = False,
+    **flags: Any,
+) -> None:
+    """Compare the same GPUs together and disaggregated: in the split that --prefill-instances gives, or in all."""
+    scenario = scenario_from(file, flags, vllm)
+    found = cascade.compare_splits(scenario, policies_from(scenario, flags))
+    if as_json:
+        print(_as_json(found.table.to_dicts()))
+    else:
+        from cascade.charts.split_table import page_of_splits
+
+        _print_page(page_of_splits(found))
 
 
 @with_scenario_flags(*_VALIDATE_FIELDS, has_defaults=False)
@@ -107,11 +128,17 @@ def report(results: "list[Result]", saved: "Result | Comparison", as_json: bool,
         if as_json:
             print(_as_json([result.summary for result in results]))
         else:
-            from rich.console import Console
+            from cascade.charts.result_tables import page_of
 
-            from cascade.charts import result_tables, tables
+            _print_page(page_of(results))
 
-            Console().print(tables.for_terminal(result_tables.page_of(results)))
+
+def _print_page(page: "Page") -> None:
+    from rich.console import Console
+
+    from cascade.charts import tables
+
+    Console().print(tables.for_terminal(page))
 
 
 @contextmanager

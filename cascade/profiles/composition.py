@@ -23,6 +23,7 @@ _SAMPLED_TOKENS = 128
 # Up to here, DeepEP sends a token to each of its experts; beyond, once to each node.
 _LOW_LATENCY_TOKENS = 256
 _SENT_BYTES = BYTES_PER_VALUE["fp8"] + BYTES_PER_VALUE["bf16"]  # a value, there and back
+_BETWEEN_NODES_US = 20.0  # assumed: the latency that InfiniBand adds to an all-reduce
 # A layer's kernels beside its matrix products. Routed experts have top-k, sorting, two products, activation and a sum.
 _LAUNCHES = {"full": 3, "sliding-window": 3, "MLA": 5, "sparse": 8, "linear": 3, "norms": 2, "experts": 6}
 
@@ -72,6 +73,24 @@ def exchange_of(shard: Shard, hardware: HardwareProfile) -> Collective | None:
     return hardware.all_to_all[next((gpus for gpus in widths if gpus >= shard.gpus), widths[-1])]
 
 
+def tensor_parallel_widths(hardware: HardwareProfile) -> list[int]:
+    """Those that were measured; and twice the widest, if that is two whole nodes."""
+    widths = [1, *hardware.all_reduce]
+    return widths + [2 * max(widths)] * (max(widths) == hardware.figures.gpus_per_node.value)
+
+
+def all_reduce_of(gpus: int, hardware: HardwareProfile) -> Collective:
+    """Two nodes each reduce by themselves, and in between every GPU exchanges its part with its twin in the other."""
+    if gpus in hardware.all_reduce:
+        return hardware.all_reduce[gpus]
+    in_node, gb_per_s = hardware.all_reduce[gpus // 2], hardware.figures.remote_gb_per_s_per_gpu.value
+    between_us = np.array(in_node.elements) * BYTES_PER_VALUE["bf16"] / (gpus // 2) / gb_per_s / 1e3 + _BETWEEN_NODES_US
+    latency_us = (between_us + in_node.latency_us).tolist()
+    return Collective(
+        kind="assumed", source="one node's, and the network", elements=in_node.elements, latency_us=latency_us
+    )
+
+
 def crosses_network(shard: Shard, hardware: HardwareProfile) -> bool:
     """Whether its all-to-all is wider than any that was measured."""
     return shard.gpus > max([*hardware.all_to_all, *hardware.gather_scatter, shard.tensor_parallel])
@@ -106,7 +125,7 @@ def _layer_us(
     ]
     layer_us = sum(products) + _elementwise_us(shard, attention, mlp, hardware.figures, tokens)
     if _norms_across_heads(attention) and gpus > 1:
-        layer_us += _collective_us(hardware.all_reduce[gpus], 2 * tokens)
+        layer_us += _collective_us(all_reduce_of(gpus, hardware), 2 * tokens)
     return layer_us + _all_reduces_us(shard, hardware, tokens)
 
 
@@ -117,7 +136,7 @@ def _norms_across_heads(attention: Attention) -> bool:
 def _all_reduces_us(shard: Shard, hardware: HardwareProfile, tokens: Floats) -> Floats:
     if shard.tensor_parallel == 1:
         return np.zeros_like(tokens)
-    return 2 * _collective_us(hardware.all_reduce[shard.tensor_parallel], tokens * shard.model.hidden)
+    return 2 * _collective_us(all_reduce_of(shard.tensor_parallel, hardware), tokens * shard.model.hidden)
 
 
 def _elementwise_us(shard: Shard, attention: Attention, mlp: Mlp, figures: KernelFigures, tokens: Floats) -> Floats:

@@ -13,7 +13,14 @@ from cascade.errors import CascadeError, unknown_name
 from cascade.fields import POOL_FIELDS
 from cascade.models.shape import DenseShape, Model
 from cascade.models.sources import load_model
-from cascade.profiles.composition import all_reduce_s, compose_step_times, crosses_network, exchange_of, launches_of
+from cascade.profiles.composition import (
+    all_reduce_of,
+    all_reduce_s,
+    compose_step_times,
+    crosses_network,
+    exchange_of,
+    launches_of,
+)
 from cascade.profiles.drafting import with_drafting
 from cascade.profiles.hardware import FORMAT_VERSION, Coverage, HardwareProfile, Sourced
 from cascade.profiles.layers import LayerProfile
@@ -303,7 +310,7 @@ def _assumed_figures(scenario: Scenario, hardware: HardwareProfile | LayerProfil
     in_use: dict[str, Sourced] = dict(hardware.figures)
     if isinstance(hardware, HardwareProfile):
         if scenario.tensor_parallel > 1:
-            in_use["all_reduce"] = hardware.all_reduce[scenario.tensor_parallel]
+            in_use["all_reduce"] = all_reduce_of(scenario.tensor_parallel, hardware)
         if scenario.attention_dp > 1 and (exchange := exchange_of(shard, hardware)):
             in_use["all_to_all"] = exchange
     overridden = {name for name, value in scenario if value is not None}

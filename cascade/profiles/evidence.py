@@ -11,8 +11,20 @@ _UNMEASURED_KINDS = ("sparse", "linear")
 
 def deployment_notes(scenario: Scenario, deployment: Deployment) -> dict[str, Any]:
     """By their keys in a provenance."""
-    notes = {"scaled_kernels": list(deployment.scaled_kernels), "validation": _validation(scenario, deployment)}
+    notes: dict[str, Any] = {
+        "scaled_kernels": list(deployment.scaled_kernels),
+        "validation": _validation(scenario, deployment),
+    }
+    notes |= {"speculation": _speculation(scenario)} if scenario.draft_tokens else {}
     return notes | ({"slow_all_reduce": deployment.slow_all_reduce} if deployment.slow_all_reduce else {})
+
+
+def _speculation(scenario: Scenario) -> str:
+    origin = "your figure" if scenario.accepted_tokens else "an assumed figure; set accepted_tokens to your own"
+    return (
+        f"A step yields {scenario.tokens_a_step:g} tokens a request ({origin}). "
+        "The drafter is assumed to be one more layer of the model, as in MTP and EAGLE."
+    )
 
 
 def _validation(scenario: Scenario, deployment: Deployment) -> str:
@@ -33,9 +45,16 @@ def _validation(scenario: Scenario, deployment: Deployment) -> str:
         found = f"no measured run has this model or {gpu}"
         found += f". Others have median errors of {_errors(fit['errors'])}" if has_overheads else ""
     sentences = [f"Validation: {found}."]
-    unmeasured = [f"{kind} attention" for kind in _UNMEASURED_KINDS if kind in deployment.model.attention_kinds]
-    if unmeasured := unmeasured + ["attention_dp"] * (scenario.attention_dp > 1):
+    if unmeasured := [f"{kind} attention" for kind in _UNMEASURED_KINDS if kind in deployment.model.attention_kinds]:
         sentences.append(f"No confirmed run covers {' or '.join(unmeasured)}.")
+    if scenario.prefill_instances or scenario.attention_dp > 1:
+        pools, subject = fit["two_pools"], "Disaggregation" if scenario.prefill_instances else "attention_dp"
+        sentences.append(
+            f"{subject} is checked only on disaggregated MLA models, mostly under TensorRT-LLM and SGLang: the median "
+            f"error is {_errors([pools])}, and TTFT is {_off(pools['ttft_median_signed_error'])} at the median."
+        )
+    if scenario.draft_tokens:
+        sentences.append(f"Runs with drafts, none of them vLLM's, have {_errors([fit['with_drafts']])}.")
     if not has_overheads:
         too_low = -fit["without_overheads"]["ttft_median_signed_error"]
         sentences.append(
@@ -43,6 +62,10 @@ def _validation(scenario: Scenario, deployment: Deployment) -> str:
             "below that of measured runs at the median."
         )
     return " ".join(sentences)
+
+
+def _off(error: float) -> str:
+    return f"{abs(error):.0%} too {'low' if error < 0 else 'high'}"
 
 
 def _errors(groups: list[dict[str, Any]]) -> str:

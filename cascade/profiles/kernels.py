@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -36,6 +37,24 @@ class Kernels:
         return [self._product_us(matrix, precision, tokens) for matrix in matrices]
 
     def experts_us(self, mlp: Mlp, shard: Shard, tokens: Floats) -> Floats:
+        """On the busiest GPU. The tables' router is skewed; a balanced one leaves only the imbalance of chance."""
+        skewed_us, shares = self._skewed_experts_us(mlp, shard, tokens), shard.expert_parallel
+        if not shard.has_balanced_experts or shares == 1:
+            return skewed_us
+        undivided = replace(shard, tensor_parallel=shard.gpus // shares, attention_dp=1, expert_parallel=1)
+        # The expected most of so many draws from a normal law, which stands for the binomial.
+        by_chance = np.sqrt(2 * math.log(shares) * (shares - 1) / np.maximum(1, tokens * mlp.chosen))
+        share = np.minimum(1, (1 + by_chance) / shares)
+        return np.minimum(
+            skewed_us, _scaled(self._skewed_experts_us(mlp, undivided, tokens), share, self._least_experts_us)
+        )
+
+    @cached_property
+    def _least_experts_us(self) -> float:
+        assert self._hardware.experts
+        return min(min(curve.latency_us) for curve in self._hardware.experts.curves)
+
+    def _skewed_experts_us(self, mlp: Mlp, shard: Shard, tokens: Floats) -> Floats:
         if not (table := self._hardware.experts):
             raise self._lacks("experts")
         shape = {"hidden": shard.model.hidden, "width": mlp.expert_width, "experts": mlp.experts, "chosen": mlp.chosen}
@@ -47,7 +66,7 @@ class Kernels:
             return measured_us
         self.scaled["experts"] = None
         ratio = self._experts_roofline(wanted, tokens) / self._experts_roofline(nearest, tokens)
-        return _scaled(measured_us, ratio, min(min(curve.latency_us) for curve in table.curves))
+        return _scaled(measured_us, ratio, self._least_experts_us)
 
     def attention_us(self, attention: Attention, shard: Shard) -> tuple[Line, Line]:
         """Beside its projections. Prefill is bound by arithmetic, and decode by the bytes that it reads."""

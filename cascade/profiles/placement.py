@@ -11,7 +11,7 @@ from cascade.errors import CascadeError
 from cascade.models.quantization import UNKNOWN
 from cascade.models.shape import Memory, Model, Precisions
 from cascade.models.sources import load_model
-from cascade.profiles.composition import exchange_of
+from cascade.profiles.composition import exchange_of, tensor_parallel_widths
 from cascade.profiles.hardware import Figures, HardwareProfile
 from cascade.profiles.kernels import UNPACKED
 from cascade.profiles.shard import Shard, precisions_for
@@ -91,9 +91,10 @@ def place(scenario: Scenario, hardware: HardwareProfile) -> Shard:
     model = load_model(scenario.model)
     check_context(scenario, model)
     layout = (scenario.tensor_parallel, scenario.attention_dp, scenario.expert_parallel, scenario.draft_tokens)
+    is_balanced = scenario.expert_load == "balanced" if scenario.expert_load else scenario.attention_dp > 1
     served = model.with_draft_layer if scenario.draft_tokens else model
-    shard = Shard(served, _precisions(scenario, model, hardware), scenario.kv_dtype, *layout)
-    widths = [gpus for gpus in (1, *hardware.all_reduce) if replace(shard, tensor_parallel=gpus).splits_evenly]
+    shard = Shard(served, _precisions(scenario, model, hardware), scenario.kv_dtype, *layout, is_balanced)
+    widths = [gpus for gpus in tensor_parallel_widths(hardware) if replace(shard, tensor_parallel=gpus).splits_evenly]
     if shard.tensor_parallel not in widths:
         cause = (
             f"{hardware.name} has no all-reduce times for {shard.tensor_parallel} GPUs"

@@ -28,6 +28,7 @@ class Shard:
     attention_dp: int = 1
     expert_parallel: int = 1
     draft_tokens: int = 0  # if above 0, the model has its draft layer among the others
+    has_balanced_experts: bool = False
 
     @property
     def gpus(self) -> int:

@@ -19,6 +19,7 @@ _WHY = {
     "timeout": "time out; raise timeout_s",
     "unsent": "are never sent, because an earlier turn of their session was lost",
 }
+_TO_RELIEVE = {"prefill pool": "prefill_instances", "transfer links": "kv_transfer_gb_per_s"}
 _SET_RUN_S = "Set run_s (--run-s), and sessions are drawn again for that long."
 
 
@@ -36,6 +37,8 @@ def why_none(easiest: Trial, find: Find) -> str:
         f"No {what} meets the SLO. {where}, {attained['attainment']:.1%} of requests meet it, and "
         f"{attained['worst_bin_attainment']:.1%} of lengths {attained['worst_bin']}: {count:,.0f} requests {why}."
     )
+    if (bottleneck := easiest.summary.get("bottleneck")) in _TO_RELIEVE:
+        verdict += f" The bottleneck is the {bottleneck}: raise {_TO_RELIEVE[bottleneck]}."
     return " ".join([verdict, *_cold_start(easiest), *_long_prompts(easiest)])
 
 

@@ -18,6 +18,7 @@ from cascade.backends.caveats import workload_caveats
 from cascade.backends.experiment import Experiment
 from cascade.backends.native import driver
 from cascade.backends.native.watchers import Watcher
+from cascade.backends.pool_metrics import summarize_pools
 from cascade.errors import CascadeWarning
 from cascade.profiles.deployment import Deployment, extrapolation
 from cascade.profiles.evidence import deployment_notes
@@ -46,7 +47,7 @@ def run_experiment(experiment: Experiment, report: Progress, watcher: Watcher | 
         experiment = experiment.with_more_sessions()
     requests = metrics.request_table(experiment, outcomes.requests)
     summary = metrics.summarize(experiment, requests, outcomes.engine_cpu_s)
-    summary |= metrics.summarize_pools(experiment, requests, outcomes.prefill_busy_s)
+    summary |= summarize_pools(experiment, requests, outcomes.prefill_busy_s)
     origin: dict[str, Any] = provenance(experiment) | workload_caveats(experiment, requests)
     if is_on_vidur:
         origin["versions"]["vidur"] = vidur.VERSION

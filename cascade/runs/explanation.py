@@ -5,11 +5,14 @@ import operator
 
 import polars as pl
 
+from cascade.backends.cluster.state import AWAITS_ROOM, PREFILLED, PULLED, PULLING
 from cascade.backends.experiment import prepare
 from cascade.backends.native.watchers import EventLog, Watcher
 from cascade.charts.explanation import (
+    AWAITS_DECODE,
     BACK_OFF,
     DECODE,
+    KV_TRANSFER,
     PREEMPTED,
     PREFILL,
     QUEUE,
@@ -63,8 +66,9 @@ def _under(
     # A slow decode was held up by what shared its steps, and a late first token by what ran before it.
     start_s, end_s = (first_token_s, row["end_s"]) if row["cause"] == "tpot" else (row["arrival_s"], first_token_s)
     middle_s = (pl.col("from_s") + pl.col("until_s")) / 2
+    is_prefill = (pl.col("chunk_tokens") > 0) & (pl.col("handoff") != PULLED)
     served = (
-        events.filter(pl.col("request") != index, pl.col("chunk_tokens") > 0, middle_s.is_between(start_s, end_s))
+        events.filter(pl.col("request") != index, is_prefill, middle_s.is_between(start_s, end_s))
         .group_by("request")
         .agg(pl.sum("chunk_tokens").alias("tokens_prefilled"), pl.last("tier"))
         .sort("tokens_prefilled", "request", descending=[True, False])
@@ -118,6 +122,10 @@ def timelines(events: pl.DataFrame, requests: pl.DataFrame) -> pl.DataFrame:
     afterwards = (
         pl.when(is_chunk & (column("remaining_tokens") == 0))
         .then(pl.lit(DECODE))
+        .when(column("handoff").is_in([PREFILLED, AWAITS_ROOM, PULLED]))
+        .then(pl.lit(AWAITS_DECODE))
+        .when(column("handoff") == PULLING)
+        .then(pl.lit(KV_TRANSFER))
         .when(phase == SET_ASIDE)
         .then(pl.lit(BACK_OFF))
         .when((column("preemptions") > 0) & (phase != PREFILLING))
@@ -141,7 +149,7 @@ def timelines(events: pl.DataFrame, requests: pl.DataFrame) -> pl.DataFrame:
         pl.concat([chunks, between])
         .filter(column("end_s") > column("start_s"))
         .sort("request", "order")
-        .group_by(pl.struct("request", "state").rle_id().alias("stretch"), maintain_order=True)
+        .group_by(pl.struct(*keys, "state").rle_id().alias("stretch"), maintain_order=True)
         .agg(pl.first(*keys, "state", "start_s"), pl.last("end_s"))
         .drop("stretch")
     )

@@ -12,11 +12,12 @@ from cascade.backends.native import driver
 from cascade.models.sources import load_model
 from cascade.profiles.deployment import deploy
 from cascade.profiles.importers.measurements import fit_non_negative, rounded
-from cascade.profiles.overheads import FIT_FILE, Overheads
+from cascade.profiles.overheads import FIT_FILE, Overheads, shipped_fit
 from cascade.progress import ignore_progress
 from cascade.records import Floats
 from cascade.result import relative_errors
 from cascade.runs import points
+from cascade.runs.validation import check_points
 
 # Where the search starts, and the scale of its steps.
 _GUESS = Overheads(request_s=0.01, prompt_token_s=2e-6, launch_s=5e-5, sustained_slowdown=0.1, sequence_s=1e-5)
@@ -66,7 +67,7 @@ class Benchmarks:
 
 
 def fit_all() -> dict[str, Any]:
-    """The content of `data/fit.json`."""
+    """The overheads in `data/fit.json`, and their errors."""
     benchmarks, left_out, errors = Benchmarks(), [], []
     table = benchmarks.table.with_row_index()
     for (model,), rows in table.group_by("model", maintain_order=True):
@@ -86,6 +87,12 @@ def fit_all() -> dict[str, Any]:
         "errors": errors,
         "without_overheads": _medians(_beside(table, bare_s)),
     }
+
+
+def errors_with_two_pools() -> dict[str, Any]:
+    """Of benchmarks that nothing is fitted to, under the overheads that are now shipped."""
+    plain, drafting = check_points(points.SHIPPED_TWO_POOLS, {}, progress=True)
+    return {"two_pools": _medians(plain.rows), "with_drafts": _medians(drafting.rows)}
 
 
 def _means_s(experiment: Experiment) -> tuple[float, float]:
@@ -115,4 +122,6 @@ def _medians(rows: pl.DataFrame) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    storage.write_json(FIT_FILE, fit_all())
+    storage.write_json(FIT_FILE, shipped_fit() | fit_all())
+    shipped_fit.cache_clear()
+    storage.write_json(FIT_FILE, shipped_fit() | errors_with_two_pools())

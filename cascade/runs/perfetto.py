@@ -14,9 +14,10 @@ from cascade.errors import CascadeError
 from cascade.progress import Progress
 from cascade.result import RunRecord
 from cascade.runs.explanation import events_by_row, play_again, timelines
+from cascade.scenario import Scenario
 
 _MOST_SLICES = 2_000_000
-_SHOWN = ("class", "input_tokens", "output_tokens", "ttft_s", "ttft_slo_s", "budget_s", "cause")
+_SHOWN = ("class", "input_tokens", "output_tokens", "ttft_s", "ttft_slo_s", "budget_s", "transfer_s", "cause")
 _STEPS = 0  # the thread of an instance that shows its steps; a request's is its index plus one
 
 Entry = dict[str, Any]
@@ -48,24 +49,31 @@ def export(result: RunRecord, path: storage.PathLike, start_s: float, end_s: flo
     trace = {
         "otherData": {"run": f"{result.scenario.policy}: {setting(result)}"},
         "traceEvents": [
-            *_names(stretches, requests, result.summary["stand_in"], result.scenario.attention_dp),
+            *_names(stretches, requests, result.summary["stand_in"], result.scenario),
             *_slices(stretches, steps, requests),
         ],
     }
     storage.write_atomically(path, json.dumps(trace, separators=(",", ":")).encode())
 
 
-def _names(stretches: pl.DataFrame, requests: pl.DataFrame, is_stand_in: bool, ranks: int) -> Iterator[Entry]:
+def _names(stretches: pl.DataFrame, requests: pl.DataFrame, is_stand_in: bool, scenario: Scenario) -> Iterator[Entry]:
     def name(kind: str, instance: int, thread: int, text: str) -> Entry:
         return {"ph": "M", "name": f"{kind}_name", "pid": instance + 1, "tid": thread, "args": {"name": text}}
 
     for instance in stretches["instance"].unique().sort():
-        label = f"instance {instance // ranks}" + f", rank {instance % ranks}" * (ranks > 1)
-        yield name("process", instance, _STEPS, f"{label}{' (synthetic traffic)' * is_stand_in}")
+        yield name("process", instance, _STEPS, f"{_place(instance, scenario)}{' (synthetic traffic)' * is_stand_in}")
         yield name("thread", instance, _STEPS, "steps with a prefill")
     for index, instance in stretches.select("request", "instance").unique(maintain_order=True).iter_rows():
         cause = requests["cause"][index]
         yield name("thread", instance, index + 1, f"request {index}{f', missed: {cause}' * bool(cause)}")
+
+
+def _place(number: int, scenario: Scenario) -> str:
+    """The event log numbers a prefill pool's ranks after the decode pool's."""
+    role, ranks = "decode " * (scenario.prefill_instances > 0), scenario.attention_dp
+    if number >= scenario.instances * ranks:
+        role, ranks, number = "prefill ", scenario.prefill_pool.attention_dp, number - scenario.instances * ranks
+    return f"{role}instance {number // ranks}" + f", rank {number % ranks}" * (ranks > 1)
 
 
 def _slices(stretches: pl.DataFrame, steps: pl.DataFrame, requests: pl.DataFrame) -> Iterator[Entry]:

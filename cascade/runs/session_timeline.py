@@ -32,12 +32,17 @@ def session_timeline(result: RunRecord, session: int, report: Progress) -> Sessi
     reusable = seen.group_by("turn").agg(reusable_tokens=pl.sum_horizontal(PLACES).last())
     uncached = pl.col("input_tokens") - pl.sum_horizontal(_HITS)
     recomputed = (pl.col("reusable_tokens").fill_null(0) - pl.sum_horizontal(_HITS)).clip(0)
+    # Where it was prefilled, which decides what it finds in HBM.
     place = pl.col("instance") * result.scenario.attention_dp + (pl.col("rank") if "rank" in turns.columns else 0)
+    if result.scenario.prefill_instances:
+        sender = pl.col("prefill_instance") * result.scenario.prefill_pool.attention_dp
+        place = pl.coalesce(-1 - sender - (pl.col("prefill_rank") if "prefill_rank" in turns else 0), place)
     turns = turns.join(reusable, "turn", "left", maintain_order="left").select(
         *("turn", "agent", "request", "instance", "arrival_s", "end_s", "input_tokens", "output_tokens", *_HITS),
         pl.when(is_served).then(recomputed).otherwise(0).alias("recomputed_tokens"),
         pl.when(is_served).then(uncached - recomputed).otherwise(0).alias("new_tokens"),
         *("queue_s", "restore_s", "preempt_s", "prefill_s", "ttft_s", "ttft_slo_s", "tpot_s", "tpot_slo_s"),
+        *["transfer_s"] * (result.scenario.prefill_instances > 0),
         (place != place.shift().over("agent")).fill_null(False).alias("moved"),
         *("retries", "lost", "met_slo", "cause"),
     )

@@ -14,7 +14,7 @@ import polars as pl
 from cascade import catalog
 from cascade.backends.experiment import usual_targets
 from cascade.errors import CascadeError, CascadeWarning
-from cascade.fields import Slo
+from cascade.fields import TWO_POOL_FIELDS, Slo
 from cascade.profiles.deployment import deploy
 from cascade.result import LENGTH_BINS
 from cascade.runs.batch import describe_failures, run_batch
@@ -29,6 +29,7 @@ _WORKLOAD_FIELDS = LOADING_FIELDS.keys() - {"seed"}  # another seed is another d
 _NO_BEARING_ON_TARGETS = {
     *("load", "qps", "concurrency", "start_s", "duration_s", "sample", "warmup_s"),
     *("instances", "policy", "router", "slo", "backend"),
+    *(*TWO_POOL_FIELDS, "draft_tokens", "accepted_tokens"),
 }
 
 

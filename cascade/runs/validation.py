@@ -4,8 +4,9 @@ import io
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import polars as pl
 
@@ -13,6 +14,7 @@ from cascade import catalog, storage
 from cascade.charts import tables
 from cascade.charts.result_tables import page_of_check
 from cascade.errors import CascadeError
+from cascade.fields import DRAFT_ACCEPTANCE
 from cascade.models.sources import load_model
 from cascade.profiles.deployment import load_profile
 from cascade.profiles.hardware import HardwareProfile, save_profile
@@ -23,6 +25,7 @@ from cascade.progress import ignore_progress, progress_bar
 from cascade.result import Check
 from cascade.runs import points
 from cascade.runs.execution import run_experiment, warn_of_caveats
+from cascade.runs.jobs import usable_cores
 from cascade.runs.recordings import read_recording
 from cascade.runs.simulation import simulate
 from cascade.scenario import Scenario
@@ -41,6 +44,13 @@ _USUAL_ENGINE = {"chunk_size": 2048, "max_batch_size": 256}
 _USUAL_DEPLOYMENT = {"tensor_parallel": 1, "weights": "bf16", "kv_dtype": "bf16"}
 
 _LEFT_OUT = "No model's errors here come from overheads that were fitted to it: each is left out of the fit in turn."
+
+
+class _Simulated(NamedTuple):
+    summary: dict[str, Any]
+    provenance: dict[str, Any]
+    taken: dict[str, Any]  # the usual settings that its row leaves out
+    has_drafts: bool
 
 
 class Validation:
@@ -102,13 +112,16 @@ def validate(*sources: storage.PathLike, progress: bool = True, **fields: Any) -
     files, notes = [file for source in sources for file in _files_of(Path(source).expanduser())], []
     if not sources:
         reference = os.environ.get("CASCADE_REFERENCE_DATA")
-        files = [*points.SHIPPED, *(sorted(Path(reference).glob(f"measured/*/{REQUESTS_FILE}")) if reference else [])]
-        if len(files) == len(points.SHIPPED):
+        runs = sorted(Path(reference).glob(f"measured/*/{REQUESTS_FILE}")) if reference else []
+        files = [*points.SHIPPED, points.SHIPPED_TWO_POOLS, *runs]
+        if not runs:
             notes.append("LLMServingSim's two runs are left out: $CASCADE_REFERENCE_DATA/measured does not hold them.")
-    checks = [
-        (check_points if file.suffix.lower() in _TABLES else check_run)(file, fields, progress=progress)
-        for file in files
-    ]
+    checks = []
+    for file in files:
+        is_table = file.suffix.lower() in _TABLES
+        checks += (
+            check_points(file, fields, progress=progress) if is_table else [check_run(file, fields, progress=progress)]
+        )
     return Validation(checks, notes)
 
 
@@ -126,34 +139,62 @@ def _files_of(source: Path) -> Iterator[Path]:
         yield from files
 
 
-def check_points(path: Path, overrides: Mapping[str, Any], *, progress: bool) -> Check:
-    """A model that the overheads were fitted to is simulated with those that were fitted without it."""
-    table, results = points.read_points(path), []
-    taken: dict[str, Any] = {}
-    with progress_bar(path.name, len(table), "points", shown=progress) as report:
-        for point in table.iter_rows(named=True):
-            with points.blaming(path, point):
-                scenario = points.scenario_of(point, overrides)
-                experiment = points.experiment_of(scenario, overheads_without(load_model(scenario.model)))
-                results.append(run_experiment(experiment, ignore_progress))
-                if results[-1].summary["rejected"]:
-                    raise CascadeError("its requests exceed HBM or max_model_len. Check the deployment.")
-            taken |= {name: value for name, value in points.USUAL.items() if name not in points.recorded(point)}
-            report(len(results))
-    warn_of_caveats(result.provenance for result in results)
+def check_points(path: Path, overrides: Mapping[str, Any], *, progress: bool) -> list[Check]:
+    """Points with drafts make a check of their own, since their TPOT hangs on how many drafts were accepted."""
+    table = points.read_points(path)
+
+    def simulated(point: dict[str, Any]) -> _Simulated:
+        """A model that the overheads were fitted to is simulated with those that were fitted without it."""
+        with points.blaming(path, point):
+            scenario = points.scenario_of(point, overrides)
+            experiment = points.experiment_of(scenario, overheads_without(load_model(scenario.model)))
+            result = run_experiment(experiment, ignore_progress)
+            if result.summary["rejected"]:
+                raise CascadeError("its requests exceed HBM or max_model_len. Check the deployment.")
+        taken = {name: value for name, value in points.usual_for(point).items() if name not in points.recorded(point)}
+        if scenario.draft_tokens and not scenario.accepted_tokens:
+            taken["accepted_tokens"] = f"as if {DRAFT_ACCEPTANCE:.0%} of drafts are accepted"
+        return _Simulated(result.summary, result.provenance, taken, scenario.draft_tokens > 0)
+
+    done: list[_Simulated] = []
+    threads = ThreadPoolExecutor(usable_cores())
+    try:
+        with progress_bar(path.name, len(table), "points", shown=progress) as report:
+            for one in threads.map(simulated, table.iter_rows(named=True)):
+                done.append(one)
+                report(len(done))
+    finally:
+        threads.shutdown(cancel_futures=True)
+    warn_of_caveats(one.provenance for one in done)
+    kinds = sorted({one.has_drafts for one in done})
+    return [
+        _check_of(
+            path.stem + ", with drafts" * (has_drafts and len(kinds) > 1),
+            table.filter([one.has_drafts == has_drafts for one in done]),
+            [one for one in done if one.has_drafts == has_drafts],
+            overrides,
+        )
+        for has_drafts in kinds
+    ]
+
+
+def _check_of(name: str, table: pl.DataFrame, done: list[_Simulated], overrides: Mapping[str, Any]) -> Check:
     rows = table.select(
         pl.exclude("line", "ttft_ms", "tpot_ms"),
         measured_ttft_s=pl.col("ttft_ms") / 1000,
-        simulated_ttft_s=pl.Series([result.summary["ttft_mean_s"] for result in results], dtype=pl.Float64),
+        simulated_ttft_s=pl.Series([one.summary["ttft_mean_s"] for one in done], dtype=pl.Float64),
         measured_tpot_s=pl.col("tpot_ms") / 1000,
-        simulated_tpot_s=pl.Series([result.summary["tpot_mean_s"] for result in results], dtype=pl.Float64),
+        simulated_tpot_s=pl.Series([one.summary["tpot_mean_s"] for one in done], dtype=pl.Float64),
     )
-    notes = [*_taken_as(taken, overrides), _LEFT_OUT]
+    notes = [*_taken_as({name: value for one in done for name, value in one.taken.items()}, overrides), _LEFT_OUT]
     if unconfirmed := sum(not points.is_confirmed(point) for point in table.iter_rows(named=True)):
         notes.append(f"{unconfirmed} rows name no checkpoint, so their layout is unconfirmed. They are counted here.")
     if "framework" in table.columns and (others := (~table["framework"].str.to_lowercase().is_in(["vllm", ""])).sum()):
-        notes.append(f"{others} rows were measured under another framework, and are simulated as vLLM.")
-    return Check(path.stem, "points", rows, notes)
+        notes.append(
+            f"{others} rows were measured under another framework, and are simulated as vLLM. "
+            "Their errors include the differences between the frameworks."
+        )
+    return Check(name, "points", rows, notes)
 
 
 def check_run(path: Path, overrides: Mapping[str, Any], *, progress: bool) -> Check:
