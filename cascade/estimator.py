@@ -119,6 +119,12 @@ def together_s(state: PolicyState, slowest_rank_s: float, most_tokens: int, all_
 
 
 @compiled
+def prefill_room(state: PolicyState, chunk_size: int, decodes: int) -> int:
+    """The tokens that these decodes, with any drafts, leave of a step."""
+    return max(1, chunk_size - decodes * state.decode_tokens)
+
+
+@compiled
 def prefill_s(state: PolicyState, tokens: int, reused_tokens: int, decodes: int, decode_context: int) -> float:
     """The time to prefill the rest of a prompt, given every step's whole chunk beside these decodes."""
     return chunked_s(state, state.chunk_size, tokens, reused_tokens, decodes, decode_context)
@@ -130,7 +136,7 @@ def chunked_s(
 ) -> float:
     """The same, in steps of any size."""
     new_tokens = tokens - reused_tokens
-    chunk = max(1, chunk_size - decodes * state.decode_tokens)
+    chunk = prefill_room(state, chunk_size, decodes)
     if state.window.tokens or state.reread_pairs or state.launch_floor_s:
         return _by_mean_chunk_s(state, chunk, tokens, reused_tokens, decodes, decode_context)
     whole_chunks, last_chunk = divmod(new_tokens, chunk)
@@ -159,7 +165,7 @@ def _by_mean_chunk_s(
 def backlog_s(instance: Instance, state: PolicyState, tokens: int) -> float:
     """The time to prefill so many tokens of queued prompts. It leaves out attention's pairs, since they are many."""
     decodes, context = instance.decodes, instance.decode_context_tokens
-    chunk = max(1, state.chunk_size - decodes * state.decode_tokens)
+    chunk = prefill_room(state, state.chunk_size, decodes)
     steps, rest = divmod(tokens, chunk)
     seconds = steps * step_s(state, decodes, context, chunk, 0.0)
     return seconds + (step_s(state, decodes, context, rest, 0.0) if rest else 0.0)

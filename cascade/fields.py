@@ -190,7 +190,7 @@ class ScenarioFields(Settings):
     local_prefill: LocalPrefill | None = Field(
         None,
         description="When a decode instance prefills a request itself: never, threshold (Dynamo's rule) or budget "
-        "(Cascade's). By default, as the policy decides.",
+        "(Cascade's). By default never, unless your policy has a hook for it.",
     )
 
     hbm_kv_tokens: Whole | None = Field(

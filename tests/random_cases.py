@@ -164,3 +164,44 @@ def random_case_with_groups(seed, policy, folder, count=40):
     if rng.random() < 0.3:
         changes |= {"timeout_s": rng.choice([0.013, 0.031, 0.07]), "retries": rng.choice([0, 2])}
     return rows, scenario.replace(**changes)
+
+
+def with_drafts(rng, scenario):
+    drafts = rng.choice([1, 2, 3, 9])
+    accepted = rng.choice([None, 1, 1 + drafts, rng.uniform(1, 1 + drafts)])
+    # A hybrid model keeps a state for each draft.
+    hbm_kv_tokens = scenario.hbm_kv_tokens * (1 + drafts // 3)
+    return scenario.replace(draft_tokens=drafts, accepted_tokens=accepted, hbm_kv_tokens=hbm_kv_tokens)
+
+
+def any_random_case(rng, policy, folder):
+    kind = rng.choice([random_case, random_case_with_clients, random_case_with_clients, random_case_with_groups])
+    return kind(rng.randrange(10**6), policy, folder, 30)
+
+
+def random_case_with_drafts(seed, policy, folder):
+    rng = random.Random(f"drafts {seed}")
+    rows, scenario = any_random_case(rng, policy, folder)
+    return rows, with_drafts(rng, scenario)
+
+
+def random_case_with_pools(seed, policy, folder):
+    """Any of those with a prefill pool of another shape, and links that are often too slow."""
+    rng = random.Random(f"pools {seed}")
+    rows, scenario = any_random_case(rng, policy, folder)
+    scenario = with_drafts(rng, scenario) if rng.random() < 0.25 else scenario
+    is_dense = scenario.model == "llama3.1-8b"
+    ranks = 1 if is_dense else rng.choice([1, 2])
+    return rows, scenario.replace(
+        **{"ramp_s": None, "warmup_s": 0},  # a slow link can leave no turn after a warm-up
+        instances=rng.randint(1, 3),
+        prefill_instances=rng.randint(1, 3),
+        prefill_hardware=rng.choice([None, "b200"]),
+        prefill_tensor_parallel=rng.choice([None, 1, 2]),
+        prefill_attention_dp=ranks,
+        prefill_chunk_size=scenario.chunk_size * rng.choice([1, 4]),
+        prefill_hbm_kv_tokens=int(scenario.hbm_kv_tokens / scenario.attention_dp * ranks * rng.choice([0.9, 1, 3])),
+        kv_transfer_gb_per_s=rng.choice([0.3, 1, 50]) / (1 if is_dense else 10),
+        decode_router=rng.choice(["least-loaded", "load-aware", "prefix-aware", "round-robin"]),
+        local_prefill=rng.choice([None, None, "threshold", "budget", "budget"]),
+    )

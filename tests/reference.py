@@ -18,6 +18,12 @@ RESUMING = 0
 
 class Reference:
     def __init__(self, rows, scenario, deployment):
+        self.seen, self.pools = Counter(), [self]  # which of the rarer turns a run took
+        self.build(scenario, deployment)
+        self.clients = Clients(self, rows)
+        self.run_ends = run_ends(rows, self.size) if self.kv.state_bytes else None
+
+    def build(self, scenario, deployment):
         def link(speed):
             read_s = speed.seconds_per_byte * kv.bytes_per_token
             # A block is written with the recurrent state, and with what the windows hold of it.
@@ -26,14 +32,15 @@ class Reference:
             return Link(speed.overhead_s, read_s, speed.overhead_s - speed.state_s, write_s)
 
         self.kv = kv = deployment.kv
+        fitting = max(1, scenario.chunk_size // (1 + scenario.draft_tokens))
+        scenario = scenario.model_copy(update={"max_batch_size": min(scenario.max_batch_size, fitting)})
         self.scenario, self.size, self.now, self.overheads = scenario, kv.block_size, 0.0, deployment.overheads
         ranks = scenario.instances * scenario.attention_dp
         self.timing = Timing(deployment.step_times, scenario, deployment.hbm_blocks * self.size)
         self.believed = replace(self.timing, bias=scenario.estimator_bias)
-        self.seen = Counter()  # which of the rarer turns a run took
         self.policy = POLICIES[scenario.policy](self.believed, self.seen)
         self.stages = deployment.dram_blocks > 0 and not scenario.blocking_restore
-        self.clients, self.hops = Clients(self, rows), {}
+        self.hops = {}
         self.nodes = [
             Node(
                 Tier(deployment.dram_blocks),
@@ -53,21 +60,25 @@ class Reference:
             )
             for index in range(ranks)
         ]
-        self.run_ends = run_ends(rows, self.size) if kv.state_bytes else None
 
     def run(self):
         while True:
-            events = [(hop.ends_s, 0, job.index, self.end_hop, job) for job, hop in self.hops.items()]
-            events += self.clients.events()
-            events += [(machine.due_s, 9, machine.index, self.step, machine) for machine in self.machines]
+            events, machines = self.clients.events(), [machine for pool in self.pools for machine in pool.machines]
+            for turn, pool in enumerate(self.pools, 9):
+                events += [(hop.ends_s, 0, job.index, pool.end_hop, job) for job, hop in pool.hops.items()]
+                events += [(machine.due_s, turn, machine.index, pool.step, machine) for machine in pool.machines]
             at, _, _, handle, subject = min(events)
             if at == math.inf:
-                assert not any(machine.jobs for machine in self.machines)
+                assert not any(machine.jobs or machine.hbm.owned for machine in machines)
                 return self.clients.rows()
-            for machine in self.machines:
+            for machine in machines:
                 machine.charge(self.now, at)
-            self.now = at
+            for pool in self.pools:
+                pool.now = at
             handle(subject)
+
+    def more_columns(self, tries):
+        return {}
 
     def ranks_with(self, machine):
         width = self.scenario.attention_dp
@@ -83,24 +94,31 @@ class Reference:
     def arrive(self, job):
         slo = self.scenario.slo[job.class_name]
         job.deadline_s, job.tpot_target_s = self.now + slo.ttft_s, slo.tpot_s
-        if job.input_tokens > self.longest_context or job.input_tokens >= self.scenario.max_model_len:
+        longest = min(self.scenario.max_model_len - 1, *(pool.longest_context for pool in self.pools))
+        if job.input_tokens > longest:
             job.phase = "rejected"
-            return
-        machine = job.machine = self.route(job)
-        hbm_tokens = self.held(machine.hbm, job)
+        else:
+            job.machine = self.pools[0].route(job)
+            self.offer(job)
+
+    def hit_and_its_time(self, job):
+        hbm_tokens = self.held(job.machine.hbm, job)
         sources = self.sources(job, hbm_tokens)
         hit = max(sources, default=hbm_tokens)
-        if not self.policy.accepts(job, hit, transfer_s(sources, hit, self.size, self.now)):
+        return hit, transfer_s(sources, hit, self.size, self.now)
+
+    def offer(self, job):
+        if not self.policy.accepts(job, *self.hit_and_its_time(job)):
             job.phase, job.shed = "rejected", True
             return
-        machine.routed += 1
-        machine.jobs.append(job)
+        job.machine.routed += 1
+        job.machine.jobs.append(job)
         self.take_in(job)
-        self.wake(machine)
+        self.wake(job.machine)
 
     def route(self, job):
         if self.scenario.router == "round-robin":
-            return self.machines[sum(machine.routed for machine in self.machines) % len(self.machines)]
+            return min(self.machines, key=lambda machine: machine.routed)
         if self.scenario.router == "least-loaded":
             return min(self.machines, key=lambda machine: len(machine.jobs))
         hbm_hits = {machine: self.held(machine.hbm, job) for machine in self.machines}
@@ -134,11 +152,17 @@ class Reference:
 
     def own_blocks(self, job):
         state = self.state_blocks(job.input_tokens + job.output_tokens)
-        return self.blocks_for(job.prefill_tokens) - len(job.hashed) + state
+        return self.blocks_for(job.prefill_tokens) - len(job.hashed) + state + self.draft_blocks
+
+    @property
+    def draft_blocks(self):
+        size = self.kv.bytes_per_token + self.kv.window_bytes_per_token + self.kv.recurrent_bytes
+        return math.ceil(self.scenario.draft_tokens * size / (self.size * self.kv.bytes_per_token))
 
     @property
     def longest_context(self):
-        return self.timing.hbm_tokens - self.state_blocks(math.inf) * self.size
+        beside_kv = (self.state_blocks(math.inf) + self.draft_blocks) * self.size + self.scenario.draft_tokens
+        return self.timing.hbm_tokens - beside_kv
 
     def sources(self, job, hbm_tokens):
         """For each cached block past HBM, by its end: the links that it must cross, in order."""
@@ -163,7 +187,7 @@ class Reference:
         sources = self.sources(job, hbm_tokens)
         hit = max(sources, default=hbm_tokens)
         if job.budget_s is None:
-            job.budget_s = job.deadline_s - job.arrival_s - self.believed.guarded(job.prefill_tokens, hit, contexts)
+            job.budget_s = job.due_s - job.arrival_s - self.believed.guarded(job.prefill_tokens, hit, contexts)
         choices = {tokens: transfer_s(sources, tokens, self.size, self.now) for tokens in [hbm_tokens, *sources]}
         job.limit = self.policy.restore(job, choices, contexts, self.now)
         job.computed = min(hit, job.limit)
@@ -252,22 +276,26 @@ class Reference:
         return math.ceil(tokens / self.size)
 
     def fits_among(self, job, others):
-        batch = [job, *others, *job.machine.decodes]
-        shared = {block for member in batch for block in member.hashed}
-        owned = sum(map(self.own_blocks, batch))
+        batch, hbm = [job, *others, *job.machine.decodes], job.machine.hbm
+        holders = [*batch, *job.machine.awaiting_pull]
+        shared = {block for member in holders for block in member.hashed}
+        owned = self.own_blocks(job) + sum(hbm.owned[member] for member in holders[1:])
         return len(batch) <= self.scenario.max_batch_size and len(shared) + owned <= job.machine.hbm.capacity
 
     def in_eviction_order(self, prefills):
+        prefills = [job for job in prefills if not job.is_handed_off]
         return sorted(prefills, key=lambda job: (job.tier != RESUMING, self.policy.victim(job), job.index))[::-1]
 
     def release(self, job, path, tokens):
-        hbm = job.machine.hbm
+        job.admitted = False
+        self.unpin(job.machine.hbm, job, path, tokens)
+
+    def unpin(self, hbm, job, path, tokens):
         hbm.pins -= Counter(job.hashed)
         del hbm.owned[job]
         hbm.store(job.hashed, 0)
         hbm.store(path, tokens // self.size)
         hbm.trim()
-        job.admitted = False
 
     def evict(self, job):
         machine, tokens = job.machine, job.computed
@@ -296,17 +324,21 @@ class Reference:
         return job
 
     def grow_decodes(self, machine):
-        def needed():
-            return sum(job.context % self.size == 0 for job in machine.decodes)
+        def needed(job):
+            return self.blocks_for(job.context + self.next_yield(machine)) - self.blocks_for(job.context)
 
         victims = []
-        while needed() > machine.hbm.free():
+        while sum(map(needed, machine.decodes)) > machine.hbm.free():
             prefills = self.in_eviction_order(machine.having("loading", "prefilling"))
             victims.append(self.evict(prefills[0] if prefills else machine.decodes[-1]))
         for job in machine.decodes:
-            machine.hbm.owned[job] += job.context % self.size == 0
+            machine.hbm.owned[job] += needed(job)
         machine.hbm.trim()
         return victims
+
+    def next_yield(self, machine):
+        mean = self.scenario.tokens_a_step
+        return math.floor((machine.steps + 1) * mean) - math.floor(machine.steps * mean)
 
     def victims_to_admit(self, job):
         """None if even all the prefills that it may evict would not make room."""
@@ -318,8 +350,8 @@ class Reference:
                 return candidates[:count]
         return None
 
-    def admit(self, job):
-        machine, hbm = job.machine, job.machine.hbm
+    def reserve(self, job):
+        hbm = job.machine.hbm
         job.admitted, job.admitted_s, job.hbm_tokens = True, self.now, self.held(hbm, job)
         if self.kv.state_bytes:
             with_state, with_kv = self.with_state(hbm, job), self.shared_held(hbm, job)
@@ -334,6 +366,9 @@ class Reference:
             hbm.blocks.pop(block, None)
         hbm.trim()
 
+    def admit(self, job):
+        self.reserve(job)
+        machine = job.machine
         at, reach = self.now, self.held(machine.node.dram, job)
         if not self.stages:
             sources = self.sources(job, job.hbm_tokens)
@@ -370,8 +405,11 @@ class Reference:
             machine.hbm.blocks.pop(block, None)
         job.phase = "aborted"
         machine.jobs.remove(job)
-        self.policy.note_end(job)
+        self.note_end(job)
         self.wake(machine)
+
+    def note_end(self, job):
+        self.policy.note_end(job)
 
     # Steps
 
@@ -381,8 +419,8 @@ class Reference:
             self.end_step(rank)
         for rank in ranks:
             self.plan(rank)
-        batches = [(rank.contexts, [(job.computed, tokens) for job, tokens in rank.chunks.items()]) for rank in ranks]
-        batches = [batch for batch in batches if any(batch)]
+            rank.is_stepping = any(rank.batch)
+        batches = [rank.batch for rank in ranks if rank.is_stepping]
         self.seen["ranks of unequal work"] += len(batches) > 1
         from_s = max(rank.compute_from_s for rank in ranks)
         ends_s = from_s + self.timing.together(batches) if batches else math.inf
@@ -413,7 +451,7 @@ class Reference:
 
     def fill_chunk(self, machine, reviewed, may_admit):
         job, on_credit = self.next_in_line(machine, reviewed, may_admit), None
-        room = job and self.policy.chunk_size(job, self.now) - len(machine.decodes)
+        room = job and self.policy.chunk_size(job, self.now) - len(machine.decodes) * self.timing.width
         tier2 = [other for other in machine.jobs if other.tier == 2 and other.phase != "decoding"]
         if job and tier2 and room:
             if machine.credit < room:
@@ -444,7 +482,12 @@ class Reference:
 
     def end_step(self, machine):
         for job in list(machine.decodes):
-            self.emit_token(job)
+            for left in reversed(range(self.next_yield(machine))):
+                self.emit_token(job)
+                if job.phase != "decoding":
+                    self.seen["drafts accepted beyond the end"] += left
+                    break
+        machine.steps += machine.is_stepping
         for job, tokens in machine.chunks.items():
             job.computed += tokens
             job.furthest = max(job.furthest, job.computed)
@@ -454,10 +497,13 @@ class Reference:
                 self.keep_state(job, job.junction)
                 self.keep_state(job, len(job.hashed))
                 machine.hbm.trim()
-                job.phase = "decoding"
-                machine.decodes.append(job)
-                self.emit_token(job)
+                self.end_prefill(job)
         machine.chunks = {}
+
+    def end_prefill(self, job):
+        job.phase, job.is_handed_off = "decoding", False
+        job.machine.decodes.append(job)
+        self.emit_token(job)
 
     def emit_token(self, job):
         job.token_times.append(self.now)
@@ -473,5 +519,5 @@ class Reference:
         self.release(job, path, job.context)
         job.machine.decodes.remove(job)
         job.machine.jobs.remove(job)
-        self.policy.note_end(job)
+        self.note_end(job)
         self.clients.answered(job)

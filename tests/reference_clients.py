@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from reference_records import Call, Job, make_calls
 
-PARTS = ("queue", "restore", "preempt", "prefill")
+PARTS = ("queue", "restore", "preempt", "prefill", "transfer")
 
 
 @dataclass(eq=False)
@@ -155,7 +155,11 @@ class Clients:
 
     def rows(self):
         """In the columns of `Result.requests`, by index."""
-        return {turn.call.index: as_row(turn) for turn in self.turns if turn.due_s is not None}
+        return {
+            turn.call.index: as_row(turn) | self.servers.more_columns(turn.tries)
+            for turn in self.turns
+            if turn.due_s is not None
+        }
 
 
 def as_row(turn):

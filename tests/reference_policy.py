@@ -19,6 +19,12 @@ class Timing:
     scenario: object
     hbm_tokens: int
     bias: float = 1.0
+    only_prefills: bool = False
+
+    @property
+    def width(self):
+        """A decode's tokens in a step."""
+        return 1 + self.scenario.draft_tokens
 
     def step(self, contexts, chunks):
         """As a policy predicts it, with the same decodes on any other ranks."""
@@ -26,7 +32,8 @@ class Timing:
 
     def together(self, batches, slowest_of=None):
         """Each rank's batch is the contexts of its decodes, and the (context, tokens) of each prefill chunk."""
-        times, tokens = self.step_times, [len(contexts) + sum(new for _, new in chunks) for contexts, chunks in batches]
+        times = self.step_times
+        tokens = [len(contexts) * self.width + sum(new for _, new in chunks) for contexts, chunks in batches]
         seconds = max(self.alone(*batch) for batch in batches[:slowest_of]) + times.experts_s[sum(tokens)]
         return self.bias * max(seconds, times.launch_floor_s * (max(tokens) > times.graph_tokens))
 
@@ -35,7 +42,8 @@ class Timing:
         terms, window = times.mixed if chunks else times.decode_only, times.window
         pairs = sum(new * (context + new / 2) + times.reread_pairs * max(0, context) for context, new in chunks)
         return (
-            times.by_tokens_s[len(contexts) + tokens]
+            times.by_tokens_s[len(contexts) * self.width + tokens]
+            + times.drafting_s[len(contexts)]
             + terms.base_s
             + terms.decode_sequence_s * len(contexts)
             + terms.decode_context_s * sum(contexts)
@@ -46,7 +54,7 @@ class Timing:
         )
 
     def actual(self, tokens, reused, contexts, chunk_size=None):
-        chunk, times = max(1, (chunk_size or self.scenario.chunk_size) - len(contexts)), self.step_times
+        chunk, times = max(1, (chunk_size or self.scenario.chunk_size) - len(contexts) * self.width), self.step_times
         chunks = [(done, min(chunk, tokens - done)) for done in range(reused, tokens, chunk)]
         if (times.window.tokens or times.reread_pairs or times.launch_floor_s) and (
             whole := (tokens - reused) // chunk
@@ -55,17 +63,25 @@ class Timing:
         return sum(self.step(contexts, [each]) for each in chunks)
 
     def guarded(self, tokens, reused, contexts):
-        decodes = self.scenario.max_batch_size - 1
+        decodes = 0 if self.only_prefills else self.scenario.max_batch_size - 1
+        if self.width > 1:
+            decodes = min(decodes, max(len(contexts), self.scenario.chunk_size // 2 // self.width))
         total = min(sum(contexts) * decodes // max(1, len(contexts)), max(self.hbm_tokens, sum(contexts)))
         full_batch = [total] + [0] * (decodes - 1) if decodes else []
         both = self.actual(tokens, reused, contexts) + self.actual(tokens, reused, full_batch)
         return both / 2 * self.scenario.guardband
 
+    def backlog(self, tokens, contexts):
+        """It is many prompts, so attention within it is left out: a context of −n/2 makes no pairs."""
+        chunk = max(1, self.scenario.chunk_size - len(contexts) * self.width)
+        sizes = [min(chunk, tokens - done) for done in range(0, tokens, chunk)]
+        return sum(self.step(contexts, [(-size / 2, size)]) for size in sizes)
+
     def largest_chunk(self, job, contexts, slack_s):
         """The largest step of the job's prefill that takes at most nine tenths of the slack."""
 
         def seconds(size):
-            return self.step(contexts, [(job.computed, size - len(contexts))])
+            return self.step(contexts, [(job.computed, size - len(contexts) * self.width)])
 
         larger = range(self.scenario.chunk_size + 1, LARGEST_CHUNK + 1)
         return self.scenario.chunk_size + bisect.bisect_right(larger, 0.9 * slack_s, key=seconds)
@@ -98,7 +114,7 @@ class Fcfs:
             added_s = sum(terms.decode_sequence_s + terms.decode_context_s * one.input_tokens for one in machine.jobs)
             if (ahead := len(machine.jobs) - self.scenario.max_batch_size) >= 0:  # it would wait for a slot
                 added_s += (times.by_tokens_s[1] + times.experts_s[1]) * (ahead + 1) / self.scenario.max_batch_size
-            return added_s + token_s * len(machine.jobs)
+            return added_s + token_s * len(machine.jobs) * self.timing.width
 
         def cost(machine):
             excess_s = max(0, load_s(machine) - TOLERATED_IMBALANCE * self.lightest_s)
@@ -160,7 +176,7 @@ class EdfDemote(Edf):
         return (job.tier, job.deadline_s)
 
     def slack(self, estimate, job, reused, contexts, now):
-        return job.deadline_s - now - estimate(job.prefill_tokens, reused, contexts)
+        return job.due_s - now - estimate(job.prefill_tokens, reused, contexts)
 
     def tier(self, job, contexts, now):
         if job.tier == 1:
@@ -170,10 +186,10 @@ class EdfDemote(Edf):
 
 class Cascade(EdfDemote):
     def order(self, job):
-        return (0, job.deadline_s - job.estimate_s)
+        return (0, job.due_s - job.estimate_s)
 
     def victim(self, job):
-        return (job.tier, job.deadline_s - job.estimate_s)
+        return (job.tier, job.due_s - job.estimate_s)
 
     def restore(self, job, transfer_s, contexts, now):
         fitting = [
@@ -207,11 +223,8 @@ class CascadeLiteral(Fcfs):
 class Shed(Fcfs):
     def accepts(self, job, hit, transfer_s):
         machine, contexts = job.machine, job.machine.contexts
-        chunk, backlog = max(1, self.scenario.chunk_size - len(contexts)), machine.backlog()
-        # The backlog is many prompts, so attention within it is left out: a context of −n/2 makes no pairs.
-        sizes = [min(chunk, backlog - done) for done in range(0, backlog, chunk)]
-        queue_s = sum(self.timing.step(contexts, [(-size / 2, size)]) for size in sizes)
-        spare_s = job.deadline_s - job.arrival_s - self.timing.actual(job.input_tokens, hit, contexts)
+        queue_s = self.timing.backlog(machine.backlog(), contexts)
+        spare_s = job.due_s - job.arrival_s - self.timing.actual(job.input_tokens, hit, contexts)
         reasons = {
             "shed for the queue": queue_s > spare_s,
             "shed for the restore": transfer_s > spare_s,
@@ -265,6 +278,8 @@ class Vtc(Fcfs):
         return (0, job.admitted_s)
 
     def note_end(self, job):
+        if job not in self.places:  # a decode instance prefilled it
+            return
         was_admitted = job.admitted_s is not None
         self.counters[job.machine, job.tenant] += 2 * len(job.token_times) if was_admitted else -job.input_tokens
 
@@ -312,7 +327,7 @@ class CascadePlus(Cascade):
         if job.tier == 2:
             return super().tier(job, contexts, now)
         chunk_size = self.timing.largest_chunk(job, contexts, job.tpot_target_s)
-        if now + self.timing.actual(job.prefill_tokens, job.computed, contexts, chunk_size) > job.deadline_s:
+        if now + self.timing.actual(job.prefill_tokens, job.computed, contexts, chunk_size) > job.due_s:
             return 2
         self.seen["kept in by large chunks"] += self.slack(self.timing.actual, job, job.computed, contexts, now) < 0
         return 1
@@ -332,7 +347,7 @@ class CascadePlus(Cascade):
         prefill_s = tokens * self.timing.step([], [(-LARGEST_CHUNK / 2, LARGEST_CHUNK)]) / LARGEST_CHUNK
         context = tokens + math.floor(outputs)
         batch = max(1, min(self.scenario.max_batch_size, self.timing.hbm_tokens // context))
-        decode_s = outputs * self.timing.step([context] * batch, []) / batch
+        decode_s = outputs / self.scenario.tokens_a_step * self.timing.step([context] * batch, []) / batch
         tie_break = 1 + 0.05 * (job.index * 0.6180339887 % 1)
         return (prefill_s * (1 - job.computed / job.input_tokens) + decode_s) * tie_break
 
@@ -342,7 +357,7 @@ class CascadePlus(Cascade):
         if job.admitted:
             passed = [other for other in job.machine.having("waiting") if other.tier == 1 and other.index < job.index]
             self.seen["expendable passed"] += any(other in self.expendable for other in passed)
-        return (0, job.deadline_s - job.estimate_s / 2)
+        return (0, job.due_s - job.estimate_s / 2)
 
     def note_end(self, job):
         if not job.token_times:

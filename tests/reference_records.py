@@ -38,6 +38,10 @@ class Job(Call):
     has_sat_out: bool = False
     was_in_tier2: bool = False
     shed: bool = False
+    is_handed_off: bool = False  # from the end of its prefill on a prefill pool to its first token
+    handoff_s: float = 0.0  # as predicted
+    sender: object = None
+    transferred: int = 0
     computed: int = 0
     junction: int = 0
     furthest: int = 0
@@ -50,6 +54,11 @@ class Job(Call):
     @property
     def prefill_tokens(self):
         return self.input_tokens + len(self.token_times)
+
+    @property
+    def due_s(self):
+        """When its prefill must end."""
+        return self.deadline_s - self.handoff_s
 
     @property
     def context(self):
@@ -66,6 +75,9 @@ class Machine:
     jobs: list = field(default_factory=list)
     decodes: list = field(default_factory=list)
     chunks: dict = field(default_factory=dict)
+    awaiting_pull: list = field(default_factory=list)
+    steps: int = 0
+    is_stepping: bool = False
     due_s: float = math.inf
     ends_s: float = 0.0
     compute_from_s: float = 0.0
@@ -76,6 +88,14 @@ class Machine:
     def contexts(self):
         return [job.context for job in self.decodes]
 
+    @property
+    def batch(self):
+        """The decodes' contexts, and each chunk's context and tokens. A pulled prompt's last token is a decode."""
+        pulled = [job.computed for job in self.chunks if job.is_handed_off]
+        return self.contexts + pulled, [
+            (job.computed, new) for job, new in self.chunks.items() if not job.is_handed_off
+        ]
+
     def having(self, *phases):
         return [job for job in self.jobs if job.phase in phases]
 
@@ -83,7 +103,12 @@ class Machine:
         """Charge the interval to what each request without a first token is doing."""
         for job in (job for job in self.jobs if not job.token_times):
             moving = "preempt" if job.preemptions else "restore"
-            if job.phase in ("staging", "loading"):
+            if job.is_handed_off:
+                computing = min(until, max(now, self.compute_from_s)) if job in self.chunks else until
+                job.parts["transfer"] += computing - now
+                job.parts["prefill"] += until - computing
+                job.parts["decode_wait"] += (until - now) * (job.phase in ("waiting", "joining"))
+            elif job.phase in ("staging", "loading"):
                 job.parts[moving] += until - now
             elif job.phase in ("waiting", "joining"):
                 job.parts["preempt" if job.preemptions else "queue"] += until - now

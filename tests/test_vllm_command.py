@@ -51,8 +51,8 @@ def test_a_command_as_people_write_it_gives_its_deployment():
     command = f"""HF_TOKEN=secret VLLM_USE_DEEP_GEMM=1 uv run vllm serve {QWEN} \\
         -tp 2 -dp=4 -ep --max_model_len 32K --max-num-batched-tokens 4k --max-num-seqs=64 \\
         --kv-cache-dtype fp8_e4m3 -q fp8 --gpu-memory-utilization 0.85 --no-enable-prefix-caching --dtype auto \\
-        --api-key secret --speculative-config '{{"method": "mtp"}}' --trust-remote-code > log.txt 2>&1 &"""
-    ignored = "command: VLLM_USE_DEEP_GEMM, --api-key, --speculative-config, --trust-remote-code.$"
+        --api-key secret --compilation-config '{{"mode": 3}}' --trust-remote-code > log.txt 2>&1 &"""
+    ignored = "command: VLLM_USE_DEEP_GEMM, --api-key, --compilation-config, --trust-remote-code.$"
     with pytest.warns(cascade.CascadeWarning, match=ignored):
         scenario = from_vllm(command, hardware="h200", max_batch_size=32)
     layout = {"instances": 1, "tensor_parallel": 2, "attention_dp": 4, "expert_parallel": 8}
@@ -141,3 +141,30 @@ def test_a_preset_on_top_of_a_saved_scenario_says_which_fields_it_cannot_fill(tm
     assert (
         "sets policy, async_scheduling, serving_overheads, gpu_memory_utilization, nvme_gb, chunk_size" in done.stderr
     )
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        """--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'""",
+        """--speculative_config='{"model":"org/Qwen3-eagle3","num_speculative_tokens":3}'""",
+        """-sc '{"method": "deepseek_mtp", "num_speculative_tokens": 3}'""",
+        "--speculative-config.method mtp --speculative-config.num_speculative_tokens 3",
+        "-sc.method=mtp -sc.num_speculative_tokens=3",
+        "--spec-method eagle3 --spec-model org/drafter --spec-tokens 3",
+        "--config {config}",
+    ],
+)
+def test_every_spelling_of_speculation_gives_its_drafts(flags, tmp_path):
+    (config := tmp_path / "vllm.yaml").write_text("speculative_config: {method: mtp, num_speculative_tokens: 3}")
+    scenario = from_vllm(f"vllm serve {QWEN} --max-num-seqs 16 --enable-eplb {flags.replace('{config}', str(config))}")
+    assert (scenario.draft_tokens, scenario.accepted_tokens, scenario.expert_load) == (3, None, "balanced")
+    assert scenario.cudagraph_tokens == 2 * 16 * 4
+
+
+def test_a_drafter_that_is_no_layer_warns_and_a_faulty_config_is_refused():
+    with pytest.warns(cascade.CascadeWarning, match="'ngram' is simulated as one more layer.*set accepted_tokens"):
+        assert from_vllm(f"vllm serve {QWEN} --spec-method ngram --spec-tokens 5").draft_tokens == 5
+    for config, message in (("mtp", "needs JSON"), ('{"method": "mtp"}', "a whole num_speculative_tokens")):
+        with pytest.raises(cascade.CascadeError, match=message):
+            from_vllm(f"vllm serve {QWEN} --speculative-config '{config}'")

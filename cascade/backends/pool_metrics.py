@@ -45,7 +45,9 @@ def _bottleneck(measured: pl.DataFrame, link_share: float) -> str | None:
         ~column("cause").is_in(["infeasible", "unsent"]), (column("cause") != "rejected") | column("shed")
     )
     served = measured.drop_nulls("ttft_s")
-    if len(curable) < _NOTABLE_SHARE * len(measured):
+    unsent = len(measured.filter(cause="unsent"))
+    in_their_wake = unsent * curable["lost"].sum() / max(1, measured["lost"].sum() - unsent)
+    if len(curable) + in_their_wake < _NOTABLE_SHARE * len(measured):
         return None
     if (curable["cause"] == "tpot").sum() > len(curable) / 2:
         return "decode steps"

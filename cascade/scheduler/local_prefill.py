@@ -5,12 +5,14 @@ is the predicted TTFT by way of the prefill pool, with its backlog and the hand-
 """
 
 from cascade.compiler import compiled
-from cascade.estimator import backlog_s, estimate_s
+from cascade.estimator import actual_load_s, backlog_s, prefill_room
 from cascade.records import Instance, PolicyState, Request
 from cascade.scheduler.budget import budget_left_s
 
 # The defaults of Dynamo's conditional disaggregation.
 _MOST_NEW_TOKENS, _MOST_NEW_SHARE = 2048, 0.7
+# Time on a decode instance counts double, since its decodes spend it too.
+_LOCAL_WEIGHT = 2
 
 
 @compiled
@@ -27,17 +29,21 @@ def by_threshold(request: Request, instance: Instance, state: PolicyState, remot
 
 @compiled
 def by_budget(request: Request, instance: Instance, state: PolicyState, remote_s: float) -> bool:
-    """Cascade's: the prefill pool would overspend the budget, this instance would not, and its decodes can bear it."""
-    now_s, new_tokens = instance.now_s, request.input_tokens - instance.hbm_hit_tokens
-    if budget_left_s(request, remote_s, now_s) >= 0:
-        return False
+    """Cascade's: the budget covers a prefill here, and either not the prefill pool's way or only at twice the cost."""
     local_s = backlog_s(instance, state, instance.pending_tokens)
-    local_s += estimate_s(request, instance, state, instance.hbm_hit_tokens)
-    # Each step of the prefill also gives the decodes their next tokens, and so adds to their slack.
-    chunk = max(1, state.chunk_size - instance.decodes * state.decode_tokens)
-    earned_s = (instance.pending_tokens + new_tokens) // chunk * state.accepted_tokens * request.tpot_target_s
+    local_s += state.guardband * actual_load_s(request, instance, state, instance.hbm_hit_tokens)
+    if budget_left_s(request, local_s, instance.now_s) < 0 or not _decodes_can_bear(request, instance, state, local_s):
+        return False
+    return budget_left_s(request, remote_s, instance.now_s) < 0 or _LOCAL_WEIGHT * local_s < remote_s
+
+
+@compiled
+def _decodes_can_bear(request: Request, instance: Instance, state: PolicyState, local_s: float) -> bool:
+    """It has room, and no decode misses its TPOT target. Each step of the prefill gives them tokens, and so slack."""
+    new_tokens = request.input_tokens - instance.hbm_hit_tokens
+    steps = (instance.pending_tokens + new_tokens) // prefill_room(state, state.chunk_size, instance.decodes)
     has_room = instance.unfinished_requests < state.max_batch_size and new_tokens <= instance.free_hbm_tokens
-    return has_room and budget_left_s(request, local_s, now_s) >= 0 and local_s <= instance.tpot_slack_s + earned_s
+    return has_room and local_s <= instance.tpot_slack_s + steps * state.accepted_tokens * request.tpot_target_s
 
 
 RULES = {"never": never, "threshold": by_threshold, "budget": by_budget}

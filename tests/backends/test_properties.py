@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+from collections import Counter
 
 import numpy as np
 import polars as pl
@@ -10,13 +11,21 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from numba import literal_unroll
-from random_cases import ignoring_caveats, random_case, random_case_with_clients, write_rows
+from random_cases import (
+    ignoring_caveats,
+    random_case,
+    random_case_with_clients,
+    random_case_with_drafts,
+    random_case_with_pools,
+    write_rows,
+)
 
 import cascade
 from cascade import catalog
-from cascade.backends.cluster.clients import send_requests
+from cascade.backends.cluster.clients import start_sending
+from cascade.backends.cluster.layout import new_pools
 from cascade.backends.cluster.lifecycle import end_request
-from cascade.backends.cluster.state import CLIENT_RETURNS, new_cluster
+from cascade.backends.cluster.state import AWAITS_ROOM, CLIENT_RETURNS, DECODE, PREFILLED, PULLED, PULLING
 from cascade.backends.cluster.timers import pop_timer
 from cascade.backends.experiment import prepare
 from cascade.backends.native.loop import advance, new_alarms
@@ -25,6 +34,7 @@ from cascade.kv.state import HBM
 from cascade.records import NOBODY, UNPLACED, Instance, PolicyState, Request
 from cascade.scheduler import heap, queues
 from cascade.scheduler.policies.qoserve import LARGEST_CHUNK
+from cascade.traces.prefix_tree import NO_RUN
 
 pytestmark = ignoring_caveats
 
@@ -38,17 +48,17 @@ def folder(tmp_path_factory):
 
 
 @seeded
-@given(cases)
-def test_tokens_are_conserved_and_the_parts_of_ttft_add_up(folder, case):
+@given(cases, st.sampled_from([{}, {"draft_tokens": 1}, {"prefill_instances": 2, "kv_transfer_gb_per_s": 1}]))
+def test_tokens_are_conserved_and_the_parts_of_ttft_add_up(folder, case, changes):
     rows, scenario = random_case(*case, folder)
-    result = cascade.simulate(scenario)
+    result = cascade.simulate(scenario.replace(**changes))
     table, summary = result.requests, result.summary
     completed = table.filter(pl.col("cause").ne_missing("rejected"))
     assert table["input_tokens"].to_list() == [row["input_length"] for row in rows]
     assert (summary["completed"], summary["completed"] + summary["rejected"]) == (len(completed), len(rows))
     assert (completed["generated_tokens"] == completed["output_tokens"]).all()
     assert (table["hbm_tokens"] + table["dram_tokens"] + table["nvme_tokens"] < table["input_tokens"]).all()
-    parts = completed.select("queue_s", "restore_s", "preempt_s", "prefill_s").to_numpy()
+    parts = completed.select("queue_s", "restore_s", "preempt_s", "prefill_s", "transfer_s").to_numpy()
     assert (parts >= 0).all()
     assert parts.sum(axis=1) == pytest.approx(completed["ttft_s"].to_numpy(), abs=1e-9)
 
@@ -66,38 +76,94 @@ def check_integrity(cluster):
     # A link that has carried more than its speed allows would have been busy for longer than has passed.
     assert (kv.links["busy_s"] <= np.maximum(kv.links["free_at_s"], now_s) + 1e-9).all()
     scheduler = cluster.scheduler
-    most_step_tokens = LARGEST_CHUNK if scheduler.sizes_chunks else scheduler.state.chunk_size
+    most_step_tokens = max(LARGEST_CHUNK * scheduler.sizes_chunks, scheduler.state.chunk_size)
     for instance, its_queues in zip(cluster.instances, scheduler.queues, strict=True):
         chunks = cluster.requests["chunk_tokens"][scheduler.chunks[instance.index, : its_queues.chunks]]
         assert instance.decodes + instance.prefills <= scheduler.state.max_batch_size
-        assert instance.decodes + chunks.sum() <= most_step_tokens
+        assert instance.decodes * scheduler.state.decode_tokens + chunks.sum() <= most_step_tokens
         phases = scheduler.statuses["phase"]
         is_here = (scheduler.statuses["instance"] == instance.index) & (phases > queues.UNARRIVED)
+        is_here &= (cluster.ledgers["handoff"] >= AWAITS_ROOM) == (cluster.role == DECODE)
         prompts = cluster.requests["input_tokens"][is_here & (phases < queues.FINISHED)]
         assert (instance.unfinished_requests, instance.prompt_tokens) == (len(prompts), prompts.sum())
 
 
-def in_slices(scenario):
-    """The cluster after every five events, each time with its integrity checked. In the end it must hold nothing."""
-    cluster, alarms = by_reference(new_cluster(prepare(scenario))), new_alarms(scenario.instances)
-    send_requests(cluster, scenario.concurrency or 1)
+def check_both_sides_hold_a_pull(pools):
+    """A prefill instance's pins are exactly those of its prefills, and of the prompts that are yet to be pulled."""
+    prefill, stages = pools.prefill, pools.decode.ledgers["handoff"]
+    awaits_pull = (stages >= PREFILLED) & (stages <= PULLING)
+    is_running = prefill.requests["is_admitted"] & ~prefill.requests["has_ended"] & (stages < PREFILLED)
+    pinned = [set() for _ in prefill.instances]
+    for index in np.flatnonzero(awaits_pull | is_running):
+        claim, settings = prefill.kv.claims[index], prefill.kv.settings
+        blocks = math.ceil(prefill.requests[index].input_tokens / settings.block_size)
+        own_blocks = blocks - prefill.kv.runs[claim.own_run].start + claim.state_blocks + settings.draft_blocks
+        pinned[claim.instance] |= {("own", index, block) for block in range(own_blocks)}
+        run = claim.shared_run
+        while run != NO_RUN:
+            pinned[claim.instance] |= {
+                (run, block) for block in range(prefill.kv.runs[run].start, prefill.kv.runs[run].end)
+            }
+            run = prefill.kv.runs[run].parent
+    assert prefill.kv.caches[HBM]["pinned_blocks"].tolist() == list(map(len, pinned))
+    assert prefill.clock.awaiting_room == (stages == AWAITS_ROOM).sum()
+    links = prefill.handoff_links
+    assert (links["busy_s"] <= np.maximum(links["free_at_s"], prefill.clock.now_s) + 1e-9).all()
+
+
+def in_slices(scenario, events=5):
+    """The decode pool after every few events, each time with all checked. In the end nothing must be held."""
+    pools = new_pools(prepare(scenario))
+    handle, alarms, cluster = by_reference(pools), new_alarms(pools), by_reference(pools.decode)
+    start_sending(handle, scenario.concurrency or 1)
     while cluster.clock.ended < len(cluster.requests):
-        advance(cluster, alarms, 5)
+        advance(handle, *alarms, events)
         check_integrity(cluster)
+        if scenario.prefill_instances:
+            check_integrity(pools.prefill)
+            check_both_sides_hold_a_pull(pools)
         yield cluster
-    assert not cluster.kv.caches[HBM]["pinned_blocks"].any()
-    assert not cluster.kv.copies["pins"].any()
-    assert not cluster.ledgers["awaits_transfer"].any()
-    assert not cluster.transfers["seconds"].any()
-    assert (cluster.last_awaited == NOBODY).all()
-    assert not cluster.sessions["turns_in_flight"].any()
-    assert not cluster.sessions["turns_left"].any()
-    for count in ("pending_tokens", "tier2_pending_tokens", "tier2_requests", "prefills", "decodes"):
-        assert not cluster.instances[count].any()
-    for queue in ("tier1", "tier2"):
-        assert (cluster.scheduler.queues[queue] == NOBODY).all()
+    for pool in pools:
+        check_holds_nothing(pool)
     while cluster.clock.timers != NOBODY:
         assert pop_timer(cluster)[0] == CLIENT_RETURNS
+
+
+def check_holds_nothing(pool):
+    assert not pool.kv.caches[HBM]["pinned_blocks"].any()
+    assert not pool.kv.copies["pins"].any()
+    assert not pool.ledgers["awaits_transfer"].any()
+    assert not pool.transfers["seconds"].any()
+    assert (pool.last_awaited == NOBODY).all()
+    assert (pool.handoff_links["free_at_s"] <= pool.clock.now_s + 1e-9).all()
+    assert not pool.sessions["turns_in_flight"].any()
+    assert not pool.sessions["turns_left"].any()
+    assert not pool.growth.any()
+    for count in ("pending_tokens", "tier2_pending_tokens", "tier2_requests", "prefills", "decodes"):
+        assert not pool.instances[count].any()
+    for queue in ("tier1", "tier2"):
+        assert (pool.scheduler.queues[queue] == NOBODY).all()
+
+
+@settings(seeded, max_examples=10)
+@given(cases, st.sampled_from([random_case_with_drafts, random_case_with_pools]))
+def test_with_drafts_or_two_pools_nothing_is_held_twice_or_for_ever(folder, case, make):
+    *_, cluster = in_slices(make(*case, folder)[1], events=11)
+    is_finished = cluster.scheduler.statuses["phase"] == queues.FINISHED
+    assert (cluster.requests["generated_tokens"] == cluster.ledgers["output_tokens"])[is_finished].all()
+
+
+def test_a_client_that_gives_up_at_any_stage_of_a_hand_off_frees_both_sides(folder):
+    aborted_at = Counter()
+    for seed in range(8):
+        scenario = random_case(seed, "cascade", folder, count=25)[1].replace(
+            prefill_instances=2, kv_transfer_gb_per_s=0.6, timeout_s=0.03 + seed / 60, retries=1, serving_overheads=True
+        )
+        stages, retries = np.zeros(25, int), np.zeros(25, int)
+        for cluster in in_slices(scenario, events=1):
+            aborted_at.update(stages[cluster.patience["retries"] > retries].tolist())
+            stages, retries = cluster.ledgers["handoff"].copy(), cluster.patience["retries"].copy()
+    assert {PREFILLED, AWAITS_ROOM, PULLING, PULLED} <= aborted_at.keys()
 
 
 @settings(seeded, max_examples=15)
@@ -141,13 +207,15 @@ def count_end(request, instance, state):
     state.memory[1] += request.has_ended
 
 
-def test_a_policy_hears_of_the_end_of_every_try_that_it_saw_arrive(table_trace):
+@pytest.mark.parametrize("prefill_instances", [0, 1])
+def test_a_policy_hears_of_the_end_of_every_try_that_it_saw_arrive(table_trace, prefill_instances):
     cascade.register_policy("counting", cascade.Policy(tier=count_arrival, after_step=count_end))
     trace = table_trace(*[(0, 3000, 2)] * 12)
-    *_, cluster = in_slices(cascade.Scenario(trace=trace, instances=1, policy="counting", timeout_s=0.4, retries=1))
+    scenario = cascade.Scenario(trace=trace, instances=1, policy="counting", timeout_s=0.4, retries=1)
+    *_, cluster = in_slices(scenario.replace(prefill_instances=prefill_instances))
     tries = 12 + cluster.patience["retries"].sum()
     assert 0 < cluster.ledgers["timed_out"].sum() < tries - 12
-    assert cluster.scheduler.state.memory[:2].tolist() == [tries, tries]
+    assert cluster.front.scheduler.state.memory[:2].tolist() == [tries, tries]
 
 
 def test_vtc_charges_a_tenant_nothing_for_prompts_that_never_left_the_queue(table_trace):

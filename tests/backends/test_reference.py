@@ -4,8 +4,16 @@ from collections import Counter
 
 import polars as pl
 import pytest
-from random_cases import ignoring_caveats, random_case, random_case_with_clients, random_case_with_groups
+from random_cases import (
+    ignoring_caveats,
+    random_case,
+    random_case_with_clients,
+    random_case_with_drafts,
+    random_case_with_groups,
+    random_case_with_pools,
+)
 from reference import Reference
+from reference_pools import TwoPools
 
 import cascade
 from cascade.catalog import BUILT_IN_POLICIES
@@ -45,7 +53,7 @@ WITH_CLIENTS = ABORTS | RETRIES | SESSIONS | {"aborted with blocks left from a p
 
 
 def check_case(rows, scenario, seed):
-    reference = Reference(rows, scenario, deploy(scenario))
+    reference = (TwoPools if scenario.prefill_instances else Reference)(rows, scenario, deploy(scenario))
     expected = reference.run()
     actual = cascade.simulate(scenario).requests.with_columns(
         all_preemptions=pl.col("preemptions") + pl.col("decode_preemptions"),
@@ -92,3 +100,19 @@ def test_so_it_does_on_every_family_of_model_with_ranks_that_step_together(tmp_p
     }
     mechanisms |= {"nvme hit", "partial restore", "spill", "evicted while decoding", "outgrown"}
     check_until_all_occurred((random_case_with_groups(*turn, tmp_path) for turn in turns), 100, mechanisms)
+
+
+def test_so_it_does_with_drafts(tmp_path):
+    turns = enumerate(list(BUILT_IN_POLICIES) * FEWEST_CASES)
+    mechanisms = {"drafts accepted beyond the end", "evicted while decoding", "outgrown", "ranks of unequal work"}
+    check_until_all_occurred((random_case_with_drafts(*turn, tmp_path) for turn in turns), 60, mechanisms)
+
+
+def test_so_it_does_with_two_pools(tmp_path):
+    turns = enumerate(list(BUILT_IN_POLICIES) * FEWEST_CASES * 2)
+    mechanisms = {f"hand-off aborted while {phase}" for phase in ("waiting", "loading", "prefilling")}
+    mechanisms |= {"prefill held up by a pull", "pulled only what was missing", "pull moved up", "served on a retry"}
+    mechanisms |= {"queued at the sender", "queued at the receiver", "evicted while decoding", "nvme hit", "demotion"}
+    mechanisms |= {"prefilled locally by threshold", "prefilled locally by budget", "kept remote for the decodes' sake"}
+    mechanisms |= {"KV without a state", "drafts accepted beyond the end", "sat out a step", "fork"}
+    check_until_all_occurred((random_case_with_pools(*turn, tmp_path) for turn in turns), 150, mechanisms)

@@ -12,7 +12,7 @@ from cascade.cli.app import app
 from cascade.models.sources import load_model
 from cascade.profiles.overheads import Overheads, fitted_overheads, overheads_without, shipped_fit
 from cascade.runs.fitting import Benchmarks
-from cascade.runs.points import SHIPPED, scenario_of
+from cascade.runs.points import SHIPPED, SHIPPED_TWO_POOLS, scenario_of
 
 ROWS = [(0.0, 900, 20), (0.01, 3000, 40), (0.02, 500, 1), (0.5, 2000, 30)]
 SERVER = {"hardware": "h100", "model": "llama3.1-8b"}
@@ -40,6 +40,34 @@ def test_the_points_of_models_with_experts_are_within_their_targets(shipped):
     assert points["tpot_median_absolute_error"] <= 0.15
     assert max(model["tpot_median_absolute_error"] for model in points["by_model"]) <= 0.25
     assert points["ttft_median_absolute_error"] <= 0.30
+
+
+@pytest.mark.slow
+def test_the_disaggregated_points_are_within_their_targets_and_as_results_quote_them():
+    validation = cascade.validate(SHIPPED_TWO_POOLS)
+    plain, drafting = validation.summary
+    assert (plain["rows"], drafting["rows"]) == (264, 172)
+    assert plain["tpot_median_absolute_error"] <= 0.20
+    assert plain["ttft_median_absolute_error"] <= 0.45
+    assert {each["framework"]: each["rows"] for each in plain["by_framework"]} == {
+        "sglang": 87,
+        "trtllm": 163,
+        "vllm": 14,
+    }
+    assert "under sglang" in repr(validation)
+    for errors, quoted in ((plain, shipped_fit()["two_pools"]), (drafting, shipped_fit()["with_drafts"])):
+        for name in ("ttft_median_signed_error", "tpot_median_absolute_error"):
+            assert errors[name] == pytest.approx(quoted[name], abs=0.001)
+
+
+def test_a_point_with_two_pools_and_drafts_sets_their_fields():
+    point = {"model": "deepseek-ai/DeepSeek-R1", "hardware": "b200", "tensor_parallel": 8, "concurrency": 8}
+    point |= {"input_tokens": 100, "output_tokens": 10, "workers": "3", "prefill_workers": "2.0", "speculation": "2"}
+    point |= {"prefill_tensor_parallel": "1", "prefill_attention_dp": "8", "prefill_gpus_per_worker": "8"}
+    scenario = scenario_of(point, {})
+    assert (scenario.prefill_instances, scenario.instances, scenario.draft_tokens, scenario.gpus) == (2, 3, 2, 40)
+    with pytest.raises(cascade.CascadeError, match="prefill_gpus_per_worker must be .* which is 8"):
+        scenario_of({**point, "prefill_gpus_per_worker": "4"}, {})
 
 
 def test_the_errors_that_results_quote_are_those_of_today_with_each_model_left_out(shipped):
@@ -179,8 +207,8 @@ def test_inferencexs_columns_set_their_fields_as_pandas_saves_them():
     scenario = scenario_of({**point, "chunk_tokens": "2048.0", "checkpoint": "nvidia/Kimi-K2.5-NVFP4"}, {})
     assert (scenario.model, scenario.kv_dtype, scenario.instances) == ("nvidia/Kimi-K2.5-NVFP4", "fp8", 2)
     assert (scenario.chunk_size, scenario.cudagraph_tokens, scenario.trace.input_tokens.min()) == (2048, 2048, 100)
-    faults = {"speculation": "2", "checkpoint": "Qwen/Qwen3-8B", "gpus_per_worker": "8"}
-    for (column, cell), message in zip(faults.items(), ("Speculative", "not a checkpoint", "which is 4"), strict=True):
+    faults = {"speculation": "mtp", "checkpoint": "Qwen/Qwen3-8B", "gpus_per_worker": "8"}
+    for (column, cell), message in zip(faults.items(), ("draft_tokens", "not a checkpoint", "which is 4"), strict=True):
         with pytest.raises(cascade.CascadeError, match=message):
             scenario_of({**point, column: cell}, {})
 

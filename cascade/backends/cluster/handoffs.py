@@ -33,7 +33,7 @@ from cascade.traces.prefix_tree import NO_RUN
 def choose_pool(pools: Pools, request: Request, sender: int, offer: Offer) -> int:
     """For an arrival that is routed to this prefill instance: the decode instance that prefills it instead, or NOBODY.
 
-    In that case, its budget has to cover the predicted hand-off too.
+    If it stays, its budget has to cover the predicted hand-off too.
     """
     prefill, decode = pools.prefill, pools.decode
     decode.handoffs[request.index].sender, request.handoff_s = sender, 0.0

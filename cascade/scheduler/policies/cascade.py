@@ -5,7 +5,6 @@ from cascade.estimator import actual_load_s, estimate_s
 from cascade.kv.links import restorable_tokens, restore_s
 from cascade.records import TIER_1, TIER_2, Instance, Offer, PolicyState, Request
 from cascade.scheduler.budget import actual_slack_s, budget_left_s, guarded_slack_s
-from cascade.scheduler.local_prefill import by_budget
 from cascade.scheduler.policies.fcfs import Policy
 
 
@@ -67,11 +66,4 @@ def spill_within_budget(request: Request, instance: Instance, state: PolicyState
     return round_trip_s <= guarded_slack_s(request, instance, state)
 
 
-POLICY = Policy(
-    order=least_budget,
-    tier=by_slack,
-    restore=within_budget,
-    victim=most_budget,
-    spill=spill_within_budget,
-    local_prefill=by_budget,
-)
+POLICY = Policy(order=least_budget, tier=by_slack, restore=within_budget, victim=most_budget, spill=spill_within_budget)

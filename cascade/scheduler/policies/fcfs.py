@@ -29,7 +29,7 @@ def first_come(request: Request, instance: Instance, state: PolicyState) -> tupl
 
 @compiled
 def as_received(request: Request, instance: Instance, state: PolicyState) -> tuple[float, float]:
-    """The same on a decode pool, where `admitted_s` of a waiting request is when it got there."""
+    """The same on a decode pool, where `admitted_s` starts as the time at which a request got there."""
     return 0.0 if request.is_admitted else 1.0, request.admitted_s
 
 
