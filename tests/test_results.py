@@ -25,6 +25,7 @@ SAMPLES = Path(__file__).parent / "formats"
         ({"queue_s": 0.9}, "queue"),
         ({"queue_s": 0.5, "restore_s": 0.6}, "restore"),
         ({"preempt_s": 2.0, "tpot_s": 0.06}, "preemption"),
+        ({"transfer_s": 0.9}, "transfer"),
         ({"queue_s": 0.9, "restore_s": 0.9}, "compound"),
         ({"prefill_s": 1.2, "alone_s": 1.1, "queue_s": 5.0}, "infeasible"),
         ({"rejected": True}, "rejected"),
@@ -33,7 +34,7 @@ SAMPLES = Path(__file__).parent / "formats"
     ],
 )
 def test_causes(fields, cause):
-    parts = {"queue_s": 0.0, "restore_s": 0.0, "preempt_s": 0.0, "prefill_s": 0.2}
+    parts = {"queue_s": 0.0, "restore_s": 0.0, "preempt_s": 0.0, "transfer_s": 0.0, "prefill_s": 0.2}
     row = {**parts, "alone_s": 0.1, "tpot_s": 0.01, "ttft_slo_s": 1, "tpot_slo_s": 0.05}
     row |= dict.fromkeys(("rejected", "timed_out", "is_unsent"), False) | fields
     table = pl.DataFrame([row], schema_overrides={"tpot_s": pl.Float64}).with_columns(ttft_s=pl.sum_horizontal(*parts))

@@ -148,7 +148,8 @@ def summarize(experiment: Experiment, table: pl.DataFrame, engine_cpu_s: float) 
     measured = table.filter(~pl.col("warmup"))
     window_s = _window_s(experiment, table, measured)
     by_length, by_class = _violation_rates(measured, "length_bin"), _violation_rates(measured, "class")
-    causes = dict(measured["cause"].value_counts().iter_rows())
+    causes, in_bins = (dict(measured[name].value_counts().iter_rows()) for name in ("cause", "length_bin"))
+    in_classes = dict(measured["class"].value_counts().sort("class").iter_rows())
     output, ttft, tpot = pl.col("output_tokens"), pl.col("ttft_s"), pl.col("tpot_s")
     sent_tokens = pl.col("input_tokens").filter(pl.col("cause").ne_missing("unsent")).sum().clip(1)
     hit_rates = {name.replace("tokens", "hit_rate"): pl.sum(name) / sent_tokens for name in _HIT_COLUMNS}
@@ -189,6 +190,8 @@ def summarize(experiment: Experiment, table: pl.DataFrame, engine_cpu_s: float) 
         **{f"{part}_mean_s": mean_of(measured[f"{part}_s"]) for part in TTFT_PARTS if f"{part}_s" in measured},
         "violation_rate_by_length": [by_length.get(name) for name in LENGTH_BINS],
         "violation_rate_by_class": by_class,
+        "requests_by_length": [in_bins.get(name, 0) for name in LENGTH_BINS],
+        "requests_by_class": in_classes,
         "violations_by_cause": {cause: causes.get(cause, 0) for cause in CAUSES},
         "jain_index": jain_index(1 - rate for rate in by_length.values()),
         "jain_index_by_class": jain_index(1 - rate for rate in by_class.values()),

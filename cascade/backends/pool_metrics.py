@@ -64,6 +64,6 @@ def _bottleneck(measured: pl.DataFrame, link_share: float) -> str | None:
         queue_s=waited_s.sum(),
         restore_s=column("restore_s").sum(),
     ).row(0)
-    if stalled_share > 0.5:
+    if stalled_share >= 0.5:
         return "transfer links" if link_share > _SATURATED or pull_s > wait_s else "decode pool"
     return "restores" if restore_s > queue_s else "prefill pool"

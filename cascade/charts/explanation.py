@@ -58,7 +58,7 @@ class Explanation:
     @property
     def chart(self) -> Any:
         """The timeline and the budget, as an Altair chart."""
-        return template(policies_of(self), "decode_wait_s" in self.request).properties(datasets=datasets(self))
+        return template(*shape_of(self)).properties(datasets=datasets(self))
 
     def __repr__(self) -> str:
         return "\n\n".join(map(tables.as_text, _pages(self)))
@@ -152,7 +152,7 @@ def _served(explanation: Explanation) -> Page:
     return Page(heading, ["class", "tokens", "arrived at", "target", "SLO"], [rows], [])
 
 
-def template(policies: tuple[str, ...], has_two_pools: bool = False) -> Any:
+def template(policies: tuple[str, ...], has_two_pools: bool) -> Any:
     states = [*STATES, *HANDOFF_STATES * has_two_pools]
     time = alt.X("time_s:Q", title="Time since arrival (s)")
     stretches = (
@@ -181,8 +181,10 @@ def template(policies: tuple[str, ...], has_two_pools: bool = False) -> Any:
     ).resolve_scale(x="shared", color="independent")
 
 
-def policies_of(explanation: Explanation) -> tuple[str, ...]:
-    return tuple(one.policy for one in (explanation, explanation.other) if one)
+def shape_of(explanation: Explanation) -> tuple[tuple[str, ...], bool]:
+    """The arguments of its `template`."""
+    policies = tuple(one.policy for one in (explanation, explanation.other) if one)
+    return policies, "decode_wait_s" in explanation.request
 
 
 def datasets(explanation: Explanation) -> dict[str, list[dict[str, Any]]]:

@@ -161,9 +161,10 @@ def _describe(setup: Setup, recipe: Recipe) -> dict[str, str]:
         "Operating point": "The load has no effect on this page.",
     }
     if recipe.has_operating_point:
+        own = recipe.own_clusters(setup)
         lines |= {
-            "Operating point": _operating_point(setup, recipe),
-            "Instances and loads": _instances(setup),
+            "Operating point": "It has no effect on this page." if own else _operating_point(setup, recipe),
+            "Instances and loads": own or _instances(setup),
             "Runs": f"{_runs(setup)}.",
         }
     if setup.is_on_vidur:
@@ -185,9 +186,12 @@ def _subtitle(setup: Setup, recipe: Recipe) -> list[str]:
     caveat = f"Some hardware figures{example} are assumed." if assumed else ""
     if not recipe.has_operating_point:
         return [f"{first}.", caveat]
+    return [f"{first}, {recipe.own_load or _load_in_words(setup)}.", f"{_runs(setup)}. {caveat}"]
+
+
+def _load_in_words(setup: Setup) -> str:
     factors = span(pl.Series([cluster.load for cluster in clusters(setup).values()]), "{:.3g}×".format)
-    point = recipe.own_load or f"{_LOAD_OF_POINT[setup.operating_point]} (load factor {factors})"
-    return [f"{first}, {point}.", f"{_runs(setup)}. {caveat}"]
+    return f"{_LOAD_OF_POINT[setup.operating_point]} (load factor {factors})"
 
 
 def _traces(setup: Setup, most_named: int = 100) -> str:

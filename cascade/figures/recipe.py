@@ -37,6 +37,10 @@ class Recipe(ABC):
         """The setup to run, given the one that was asked for."""
         return setup
 
+    def own_clusters(self, setup: Setup) -> str | None:
+        """In words, if it does not take its sizes and loads from the operating point."""
+        return None
+
     @abstractmethod
     def tabulate(self, setup: Setup) -> Numbers: ...
 

@@ -184,8 +184,8 @@ def _what_would_fit(scenario: Scenario, shard: Shard, hardware: HardwareProfile,
         return bool(has_times) and _short_bytes(scenario, layout, hardware.figures) <= 0
 
     wider = [gpus for gpus in widths if gpus >= shard.tensor_parallel and fits(replace(shard, tensor_parallel=gpus))]
-    if wider:
-        return f"Set tensor_parallel to {_either(wider)}"
+    if measured := [gpus for gpus in wider if gpus == 1 or gpus in hardware.all_reduce]:
+        return f"Set tensor_parallel to {_either(measured)}"
     experts = max(group.mlp.experts for group in shard.model.groups)
     for gpus in (2**power for power in range(1, _MOST_RANKS.bit_length()) if 2**power <= experts):
         for width in (width for width in widths if width < gpus):
@@ -194,6 +194,8 @@ def _what_would_fit(scenario: Scenario, shard: Shard, hardware: HardwareProfile,
                     f"It fits on {gpus} GPUs: set tensor_parallel to {width}, attention_dp to {gpus // width} and "
                     f"expert_parallel to {gpus}"
                 )
+    if wider:
+        return f"Set tensor_parallel to {_either(wider)}"
     is_limited = "gpu_memory_utilization" in scenario.model_fields_set
     return "Choose smaller weights or a larger GPU" + ", or raise gpu_memory_utilization" * is_limited
 

@@ -19,7 +19,8 @@ from cascade.runs.capacity_problems import doubts, why_none
 from cascade.runs.execution import warn_of_caveats
 from cascade.runs.jobs import Job
 from cascade.runs.keys import Keys
-from cascade.runs.search import FAIR, Trial, Trials, attainments, bracket, search
+from cascade.runs.rules import FAIR, Rule
+from cascade.runs.search import Trial, Trials, attainments, bracket, search
 from cascade.runs.sweep import with_targets_of
 from cascade.scenario import Scenario
 from cascade.traces.trace import Trace
@@ -48,8 +49,8 @@ def capacity(
     policies: Iterable[str] = catalog.PAPER_POLICIES,
     *,
     find: Find = "load",
-    attainment: float = FAIR.overall,
-    bin_attainment: float = FAIR.by_length,
+    attainment: float = FAIR.attainment,
+    bin_attainment: float = FAIR.bin_attainment,
     seeds: int = 3,
     gpu_hour_price: float | None = None,
     scheduler: Any = None,
@@ -79,7 +80,8 @@ def capacity(
     seed_range = range(scenario.seed, scenario.seed + draws)
     by_seed = with_targets_of(start, (start.replace(seed=seed) for seed in seed_range))
     starts = {(name, drawn.seed): drawn.replace(policy=name) for name in names for drawn in by_seed}
-    searches = search(starts, find, thresholds, field=field, highest=highest, scheduler=scheduler, progress=progress)
+    rule = Rule("fair", *thresholds)
+    searches = search(starts, find, rule, field=field, highest=highest, scheduler=scheduler, progress=progress)
 
     by_policy = [[searches[name, seed] for seed in seed_range] for name in names]
     deciding = [_deciding_run(each, find) for each in by_policy]

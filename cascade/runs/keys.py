@@ -22,6 +22,7 @@ _BYSTANDERS = (
     *("runs/batch.py", "runs/capacity.py", "runs/explanation.py", "runs/one_request.py", "runs/perfetto.py"),
     *("runs/recordings.py", "runs/simulation.py", "runs/sweep.py", "runs/validation.py", "runs/splits.py"),
     *("runs/capacity_problems.py", "runs/fitting.py", "runs/points.py", "runs/search.py", "runs/session_timeline.py"),
+    "runs/rules.py",
 )
 
 

@@ -5,8 +5,9 @@ from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from cascade.errors import CascadeError
-from cascade.result import LENGTH_BINS, Find, Thresholds
+from cascade.result import LENGTH_BINS, Find
 from cascade.runs.batch import run_batch
+from cascade.runs.rules import FAIR, Rule, shortfall
 from cascade.scenario import Scenario
 
 Key = TypeVar("Key", bound=Hashable)
@@ -26,13 +27,11 @@ class Trial(NamedTuple):
 
 Trials = dict[float, Trial]  # by load, instances or concurrency
 
-FAIR = Thresholds(overall=0.9, by_length=0.8)
-
 
 def search(
     starts: Mapping[Key, Scenario],
     find: Find = "load",
-    thresholds: Thresholds = FAIR,
+    rule: Rule = FAIR,
     *,
     field: str | None = None,
     highest: float = math.inf,
@@ -57,9 +56,9 @@ def search(
             if "error" in outcome:
                 raise CascadeError(outcome["error"])
             summary = outcome["summary"]
-            searches[key][value] = Trial(scenario, summary, outcome["provenance"], _shortfall(summary, thresholds))
+            searches[key][value] = Trial(scenario, summary, outcome["provenance"], shortfall(summary, rule))
         going_on = (key for key in trying if not upwards_only or bracket(searches[key], find)[0])
-        guesses = {key: _next_guess(searches[key], find, thresholds, stride, highest) for key in going_on}
+        guesses = {key: _next_guess(searches[key], find, rule, stride, highest) for key in going_on}
         trying = {key: guess for key, guess in guesses.items() if guess}
     return searches
 
@@ -70,17 +69,6 @@ def attainments(summary: dict[str, Any]) -> dict[str, Any]:
     return {"attainment": 1 - summary["violation_rate"], "worst_bin_attainment": 1 - rate, "worst_bin": name}
 
 
-def _shortfall(summary: dict[str, Any], thresholds: Thresholds) -> str | None:
-    attained, rounding = attainments(summary), 1e-12
-    if attained["attainment"] < thresholds.overall - rounding:
-        return "all requests"
-    return (
-        f"lengths {attained['worst_bin']}"
-        if attained["worst_bin_attainment"] < thresholds.by_length - rounding
-        else None
-    )
-
-
 def bracket(trials: Trials, find: Find) -> tuple[float | None, float | None]:
     """The most demanding value that passed, and the least demanding one beyond it that failed."""
     by_demand = sorted(trials, reverse=find == "instances")
@@ -89,13 +77,13 @@ def bracket(trials: Trials, find: Find) -> tuple[float | None, float | None]:
     return by_demand[passed[-1]] if passed else None, by_demand[beyond] if beyond < len(by_demand) else None
 
 
-def _next_guess(trials: Trials, find: Find, thresholds: Thresholds, stride: float, highest: float) -> float | None:
+def _next_guess(trials: Trials, find: Find, rule: Rule, stride: float, highest: float) -> float | None:
     """Go in growing strides until one run passes and another fails, and then bisect. None when done."""
     passed, failed = bracket(trials, find)
     by_size, factor = find == "instances", min(2, stride ** len(trials))
     if passed is None:
         failed = max(trials) if by_size else min(trials)
-        if max(trials) / min(trials) > _WIDE_SPAN and _is_hopeless(trials[failed].summary, thresholds):
+        if max(trials) / min(trials) > _WIDE_SPAN and _is_hopeless(trials[failed].summary, rule):
             return None
         guess = failed * 2 if by_size else failed / factor
     elif failed is None:
@@ -119,7 +107,7 @@ def root_causes(summary: dict[str, Any]) -> dict[str, float]:
     return {**causes, "rejected": too_long + in_their_wake, "shed": summary["shed"], "unsent": unsent}
 
 
-def _is_hopeless(summary: dict[str, Any], thresholds: Thresholds) -> bool:
+def _is_hopeless(summary: dict[str, Any], rule: Rule) -> bool:
     """Neither a lighter load nor more instances help a request that fails even alone.
 
     A lighter load can still cure an infeasible request by keeping its prefix cached, so wait until it is light.
@@ -128,5 +116,5 @@ def _is_hopeless(summary: dict[str, Any], thresholds: Thresholds) -> bool:
     incurable = (causes["infeasible"] + causes["rejected"]) / summary["requests"]
     curable = summary["violation_rate"] - incurable
     return bool(incurable and curable < _NOTHING_TO_GAIN) or (
-        incurable > 1 - thresholds.overall and curable < incurable / 10
+        incurable > 1 - rule.attainment and curable < incurable / 10
     )

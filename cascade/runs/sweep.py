@@ -147,7 +147,7 @@ def flat_summary(summary: Mapping[str, Any]) -> dict[str, Any]:
     """One value a key: a breakdown's parts are named like `violations_by_cause.queue`."""
     flat: dict[str, Any] = {}
     for name, value in summary.items():
-        parts = dict(zip(LENGTH_BINS, value, strict=True)) if name == "violation_rate_by_length" else value
+        parts = dict(zip(LENGTH_BINS, value, strict=True)) if name.endswith("_by_length") else value
         flat |= {f"{name}.{part}": parts[part] for part in parts} if isinstance(parts, dict) else {name: value}
     return flat
 

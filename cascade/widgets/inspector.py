@@ -114,7 +114,7 @@ class Inspector(Panel):
 
     def _show(self, explanation: Explanation) -> None:
         self._explanation, self._text.value = explanation, drawing.as_html(explanation)
-        self.canvas.draw(drawing.datasets(explanation), drawing.policies_of(explanation))
+        self.canvas.draw(drawing.datasets(explanation), *drawing.shape_of(explanation))
 
     def _save(self) -> None:
         index = self.controls["request"].value

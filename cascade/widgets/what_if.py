@@ -1,7 +1,7 @@
 """A cluster, with a control for everything that one would ask "what if" about."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -27,7 +27,7 @@ from cascade.widgets.parts import Background, Canvas, Panel, Report, on_change
 from cascade.widgets.what_if_chart import LINKS, NOW, PINNED, Run
 from cascade.widgets.what_if_controls import Controls, as_command
 
-_HEADLINES = {
+_HEADLINES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "Goodput, tokens/s": ("goodput_tokens_per_s", numbers.count),
     "SLO violations": ("violation_rate", numbers.percent),
     "Jain's index": ("jain_index", numbers.index),
@@ -128,13 +128,19 @@ class WhatIf(Panel):
         if runs := self._runs:
             policies = tuple(dict.fromkeys(policy for run in runs.values() for policy in run.comparison))
             link = self.controls["link"].value
-            self.canvas.draw(what_if_chart.datasets(runs, link), policies, PINNED in runs, link)
+            datasets = what_if_chart.datasets(runs, link)
+            self.canvas.draw(datasets, policies, PINNED in runs, link, "pools" in datasets)
             self._table.value = tables.as_html(_headlines(runs, policies))
 
 
 def _headlines(runs: dict[str, Run], policies: tuple[str, ...]) -> Page:
+    has_two_pools = any(
+        result.scenario.prefill_instances for run in runs.values() for result in run.comparison.values()
+    )
+    columns = _HEADLINES | ({"Bottleneck": ("bottleneck", str)} if has_two_pools else {})
+
     def cells(summary: dict[str, Any]) -> list[str]:
-        return ["–" if summary[key] is None else show(summary[key]) for key, show in _HEADLINES.values()]
+        return ["–" if summary.get(key) is None else show(summary[key]) for key, show in columns.values()]
 
     rows = [
         Row(policy if label == NOW else f"  {policy}, pinned", cells(run.comparison[policy].summary))
@@ -152,7 +158,7 @@ def _headlines(runs: dict[str, Run], policies: tuple[str, ...]) -> Page:
             if name != "policy" and now[name] != then[name]
         ]
         heading = [*heading, f"The pinned run had {', '.join(changed) or 'the same scenario'}."]
-    return Page(heading, list(_HEADLINES), [rows], whole.notes[1:])
+    return Page(heading, list(columns), [rows], whole.notes[1:])
 
 
 def _run_policies(scenario: Scenario, policies: Sequence[str], report: Report) -> Run:

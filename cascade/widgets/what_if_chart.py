@@ -1,4 +1,4 @@
-"""The what-if's nine panels. A pinned run is pale and dashed beside the present one."""
+"""The what-if's panels: nine, and three more for two pools. A pinned run is pale and dashed beside the present one."""
 
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from cascade.widgets.parts import Datasets
 LINKS = {"NVMe": "nvme_link", "DRAM": "dram_link", "Between nodes": "remote_link"}
 NOW, PINNED = "now", "pinned"
 
-_WIDTH, _HEIGHT = 270, 130
+_WIDTH, _HEIGHT = 215, 130
 _SHARES = np.linspace(0, 1, 101)
 _MOST_CLASSES = 8
 
@@ -30,8 +30,11 @@ def datasets(runs: dict[str, Run], link: str) -> Datasets:
     for label, run in runs.items():
         for policy, result in run.comparison.items():
             series = {"policy": policy, "run": label, "series": f"{policy}, {label}"}
-            usage = run.usage[policy].select("waiting", "hbm", link=LINKS[link], minutes=pl.col("time_s") / 60)
-            for name, own in {**_rows_of(result), "usage": usage.to_dicts()}.items():
+            usage = run.usage[policy].with_columns(minutes=pl.col("time_s") / 60)
+            over_time = {"usage": usage.select("minutes", "waiting", "hbm", link=LINKS[link]).to_dicts()}
+            if result.scenario.prefill_instances:
+                over_time["pools"] = usage.select("minutes", "prefill_pool", "handoff_link", "decode_pool").to_dicts()
+            for name, own in {**_rows_of(result), **over_time}.items():
                 rows[name] += [{**series, **row} for row in own]
     return {**rows, "target": [{"ratio": 1}]}
 
@@ -59,7 +62,7 @@ def _rows_of(result: Result) -> Datasets:
     }
 
 
-def template(policies: tuple[str, ...], has_pin: bool, link: str) -> Any:
+def template(policies: tuple[str, ...], has_pin: bool, link: str, has_two_pools: bool) -> Any:
     runs = [NOW, PINNED] if has_pin else [NOW]
     legend = alt.Legend(title=None, orient="top") if has_pin else None
     colour = policy_colour(policies).legend(title=None, orient="top")
@@ -96,7 +99,19 @@ def template(policies: tuple[str, ...], has_pin: bool, link: str) -> Any:
     )
     target = alt.Chart(alt.NamedData("target")).encode(x="ratio:Q")
     slo = target.mark_rule(strokeDash=[4, 4]) + target.mark_text(text="SLO", align="left", dx=3, y=_HEIGHT - 8)
+
+    def of_pools(field: str, title: str, unit: str) -> Any:
+        """All on one scale, so that the bottleneck is the one at the top."""
+        whole = alt.Scale(domain=[0, 1], clamp=True)
+        return lines("pools", title, time, alt.Y(f"{field}:Q", title=unit, axis=percent, scale=whole))
+
+    pools = [
+        of_pools("prefill_pool", "Prefill pool", "Busy"),
+        of_pools("handoff_link", "Links between the pools", "Busy"),
+        of_pools("decode_pool", "Decode pool", "Room that decodes hold"),
+    ]
     panels = [
+        *pools * has_two_pools,
         bars("goodput", "Goodput", "Output tokens/s", "~s"),
         bars("fairness", "Fairness", "Jain's index", ".1f"),
         bars("causes", "Violations by cause", "Of all requests", "~%", -30),

@@ -10,7 +10,7 @@ import ipywidgets
 from cascade import catalog
 from cascade.defaults import BRINGERS
 from cascade.errors import CascadeError
-from cascade.fields import Preset
+from cascade.fields import LocalPrefill, Preset
 from cascade.runs.simulation import Result
 from cascade.runs.sweep import with_targets_of
 from cascade.scenario import Scenario, scenario_fields
@@ -25,8 +25,17 @@ _OPTIONAL = {
     "dram_gb": "DRAM, GB per node",
     "nvme_gb": "NVMe, GB per node",
     "nvme_gb_per_s": "NVMe, GB/s",
+    "kv_transfer_gb_per_s": "Hand-off, GB/s",
+    "prefill_chunk_size": "Prefill chunk",
+    "accepted_tokens": "Tokens a step",
+}
+# Each of these shows only while the control that it is listed under is above 0.
+_DEPENDENTS = {
+    "prefill_instances": ("local_prefill", "kv_transfer_gb_per_s", "prefill_chunk_size"),
+    "draft_tokens": ("accepted_tokens",),
 }
 _TARGETS = {"ttft_s": "TTFT", "tpot_s": "TPOT"}
+_OWN_RULE = "the policy's"
 _MOST_CLASSES = 8
 _WIDTHS = (1, 2, 4, 8, 16, 32)
 
@@ -41,7 +50,9 @@ class Controls:
         self.by_name = dict(self._fields)
         self._tick_box, self._target_grid = ipywidgets.HBox(layout={"flex_flow": "row wrap"}), grid([], 33)
         self._add_policies([*policies, *catalog.policy_names], policies)
+        on_change({name: self._fields[name] for name in _DEPENDENTS}, self._show_dependents)
         on_change(self._fields, react)
+        self._show_dependents()
         self.widget = ipywidgets.VBox([grid(self._fields.values(), 22), self._target_grid, self._tick_box])
 
     @property
@@ -55,6 +66,11 @@ class Controls:
         if file:
             values["trace"] = file if catalog.is_path(file) else f"./{file}"
         values |= {name: _number(_OPTIONAL[name], values[name]) for name in _OPTIONAL}
+        values["local_prefill"] = None if values["local_prefill"] == _OWN_RULE else values["local_prefill"]
+        values |= {name: None for leader, names in _DEPENDENTS.items() if not values[leader] for name in names}
+        if values["prefill_instances"] >= values["instances"]:
+            raise CascadeError(f"All {values['instances']} instances would prefill. Leave at least one to decode.")
+        values["instances"] -= values["prefill_instances"]
         # A box that is blank leaves its field unset, so that a preset can bring it.
         unset = [name for name in _OPTIONAL if values[name] is None and name not in self._base.model_fields_set]
         values = {name: value for name, value in values.items() if name not in unset}
@@ -81,9 +97,13 @@ class Controls:
         in_effect = {
             "guardband": f"{provenance['guardband']:.2f}",
             "hbm_kv_tokens": f"{provenance['hbm_kv_tokens']}",
+            "prefill_chunk_size": f"{scenario.prefill_pool.chunk_size}",
+            "accepted_tokens": f"{scenario.tokens_a_step:g}, assumed",
             "dram_gb": f"{provenance['dram_kv_tokens'] * gb_per_token:.0f}",
             "nvme_gb": f"{provenance['nvme_kv_tokens'] * gb_per_token:.0f}",
         }
+        if link := provenance.get("kv_transfer_gb_per_s"):
+            in_effect["kv_transfer_gb_per_s"] = f"{link['decode']:.0f}, assumed"
         for name, text in in_effect.items():
             self._fields[name].placeholder = text
         if scenario.trace != self._trace_of_targets:
@@ -91,6 +111,11 @@ class Controls:
         for (name, target), box in self._targets.items():
             box.placeholder = f"{provenance['slo'].get(name, {}).get(target, 0):.3g}"
         self._add_policies(catalog.policy_names, ())
+
+    def _show_dependents(self) -> None:
+        for leader, names in _DEPENDENTS.items():
+            for name in names:
+                self._fields[name].layout.display = None if self._fields[leader].value else "none"
 
     def _replace_targets(self, scenario: Scenario, classes: list[str]) -> None:
         for name, target in self._targets:
@@ -130,6 +155,8 @@ def _field_controls(base: Scenario) -> dict[str, Any]:
         return ipywidgets.Dropdown(options=options, value=value, description=label, style=LABEL)
 
     load, sliding = base.load or 1.0, {"continuous_update": False, "style": LABEL}
+    instances = base.instances + base.prefill_instances
+    most_instances = max(32, 2 * instances)
     return {
         "trace": menu("Trace", [*catalog.trace_names(), catalog.AGENTIC], base.trace),
         "file": _box("or your file", None, "its path"),
@@ -139,9 +166,12 @@ def _field_controls(base: Scenario) -> dict[str, Any]:
         "tensor_parallel": menu("Tensor parallel", (1, 2, 4, 8), base.tensor_parallel),
         "attention_dp": menu("Attention DP", _WIDTHS, base.attention_dp),
         "expert_parallel": menu("Expert parallel", _WIDTHS, base.expert_parallel),
-        "instances": ipywidgets.IntSlider(
-            base.instances, min=1, max=max(32, 2 * base.instances), description="Instances", **sliding
+        "instances": ipywidgets.IntSlider(instances, min=1, max=most_instances, description="Instances", **sliding),
+        "prefill_instances": ipywidgets.IntSlider(
+            base.prefill_instances, max=most_instances - 1, description="of which prefill", **sliding
         ),
+        "local_prefill": menu("Local prefill", (_OWN_RULE, *get_args(LocalPrefill)), base.local_prefill or _OWN_RULE),
+        "draft_tokens": menu("Draft tokens", range(6), base.draft_tokens),
         "load": ipywidgets.FloatSlider(
             load, min=min(0.05, load), max=max(4, 2 * load), step=0.05, description="Load", **sliding
         ),

@@ -4,7 +4,7 @@ import json
 
 import polars as pl
 import pytest
-from made_traces import play_sessions, turns
+from made_traces import play_sessions
 from random_cases import write_rows
 
 import cascade
@@ -91,7 +91,7 @@ def test_a_policys_own_hook_decides_unless_the_scenario_names_a_rule_and_is_blam
     rows, fields = [(0, 100, 2), (1, 900, 2)], {"policy": "mine", **ONE_AND_ONE}
     assert play(*rows, **fields).requests["prefill_instance"].to_list() == [None, 0]
     assert play(*rows, **fields, local_prefill="never").requests["prefill_instance"].to_list() == [0, 0]
-    with pytest.raises(CascadeError, match="The local_prefill hook `short_prompts_locally`.*ZeroDivisionError"):
+    with pytest.raises(CascadeError, match=r"The local_prefill hook `short_prompts_locally`.*ZeroDivisionError"):
         play(*rows, (2, 5, 2), **fields)
 
 
@@ -141,10 +141,9 @@ def test_each_pool_has_its_own_gpu_and_shape_and_neither_moves_a_derived_target(
     assert "kv_transfer_gb_per_s" in result.provenance["assumed_figures"]
 
 
-def test_the_prefill_pool_never_has_a_reply_so_the_next_turn_computes_it_again():
-    one, two = (
-        play_sessions(turns((0, 0, 0, 1600, 320), (0, 0, 1, 2000, 2)), instances=1, prefill_instances=n) for n in (0, 1)
-    )
+def test_the_prefill_pool_never_has_a_reply_so_the_next_turn_computes_it_again(read):
+    rows = "arrival_s,session,input_tokens,output_tokens\n0,a,1600,320\n60,a,2000,2\n"
+    one, two = (play_sessions(read(rows, prompts="growing"), prefill_instances=n) for n in (0, 1))
     assert (one.requests["hbm_tokens"][1], two.requests["hbm_tokens"][1]) == (1904, 1600)
     assert two.session_timeline(0).turns["recomputed_tokens"][1] == 304
     assert "hand-off" in two.session_timeline(0)._repr_html_()

@@ -11,7 +11,9 @@ from cascade.figures.capacities import CHUNK_SIZES
 from cascade.figures.operating_point import clusters
 from cascade.figures.plan import STUDIES, notebook_parameters, plan
 from cascade.figures.recipes.capacity import CarryOver
+from cascade.figures.recipes.disaggregation import Disaggregation
 from cascade.figures.setup import Setup
+from cascade.runs.rules import SERVICE, shortfall
 from cascade.runs.search import search
 from cascade.traces import public
 
@@ -61,7 +63,7 @@ def test_a_report_covers_the_papers_three_models_unless_told_otherwise():
         return (notebook_parameters(task.notebook) | task.parameters)["models"]
 
     with_their_own = [name for name in NAMES if models(name) != ["qwen2.5-72b-mha", "llama3-70b", "llama3-405b"]]
-    assert with_their_own == ["study_kv_size", "study_sensitivity", "study_tenants"]
+    assert with_their_own == ["study_disaggregation", "study_kv_size", "study_sensitivity", "study_tenants"]
     assert models("capacity", models="qwen3-32b") == ["qwen3-32b"]
 
 
@@ -166,3 +168,19 @@ def test_the_study_of_kv_size_sets_the_bound_between_restoring_everything_and_no
     assert table.select("attention", "restored_kb_a_token").unique().rows() == [("GQA", 164)]
     hit_rates = dict(table.filter(tiers="NVMe alone", nvme_speed="0.75").select("policy", "prefix_hit_rate").rows())
     assert hit_rates["cascade+restore-none"] <= hit_rates["cascade"] < hit_rates["cascade+restore-all"]
+
+
+def test_each_layout_of_the_disaggregation_study_passes_the_service_rule_at_its_capacity_and_not_far_beyond():
+    overrides = {"duration_s": 120, "instances": 2}
+    table = cascade.Figure("study_disaggregation", **{**SMALL, "overrides": overrides}, policies="fcfs").table
+    rows = table.filter(tpot_target="TPOT 15 ms")
+    assert rows.select("policy", "prefill_instances").rows() == [
+        *[("fcfs", 0), ("fcfs", 1)],
+        *[("fcfs+threshold", 1), ("fcfs+budget", 1)],
+    ]
+    base = Disaggregation().adapt(Setup(overrides=overrides)).scenario("llama3-70b", "mixed")
+    base = base.replace(policy="fcfs", slo={"default": {"tpot_s": 0.015}})
+    for prefills, size, load in rows.filter(policy="fcfs").select("prefill_instances", "chunk_size", "capacity").rows():
+        layout = base.replace(prefill_instances=prefills, instances=2 - prefills, chunk_size=size)
+        assert not shortfall(summary_of(layout, load=load), SERVICE)
+        assert shortfall(summary_of(layout, load=1.1 * load), SERVICE)

@@ -11,6 +11,7 @@ from cascade import catalog
 from cascade.backends.experiment import policy_state
 from cascade.estimator import chunk_pairs, prefill_s, step_s
 from cascade.models.sources import load_model
+from cascade.profiles.composition import all_reduce_of
 from cascade.profiles.deployment import deploy, load_profile
 from cascade.profiles.kernels import Kernels
 from cascade.profiles.shard import Shard, precisions_for
@@ -225,3 +226,21 @@ def test_a_model_whose_every_layer_has_a_window_is_taken_to_keep_every_token(con
     windowed, full = (deployed(model=config(model_type="mistral", sliding_window=size)) for size in (4096, None))
     assert (windowed.hbm_tokens, windowed.kv.state_bytes) == (full.hbm_tokens, 0)
     assert windowed.step_times.decode_only.decode_context_s == 0 < windowed.step_times.window.decode_context_s
+
+
+def test_balanced_experts_are_quicker_than_skewed_ones_and_are_the_default_only_with_attention_ranks():
+    def large_step_s(**fields):
+        return step_s(state_of(model=DEEPSEEK, expert_parallel=8, **fields), 0, 0, 4096, 0.0)
+
+    ranks = {"tensor_parallel": 1, "attention_dp": 8}
+    assert large_step_s() == large_step_s(expert_load="skewed") > large_step_s(expert_load="balanced")
+    assert large_step_s(**ranks) == large_step_s(**ranks, expert_load="balanced")
+    assert large_step_s(**ranks) < large_step_s(**ranks, expert_load="skewed")
+
+
+def test_an_all_reduce_across_two_nodes_adds_the_network_and_is_listed_as_assumed():
+    h100 = load_profile("h100")
+    one, two = (all_reduce_of(gpus, h100) for gpus in (8, 16))
+    sent_us = one.elements[-1] * 2 / 8 / 50e9 * 1e6  # an eighth of the BF16 values, at 400 Gb/s
+    assert two.latency_us[-1] == pytest.approx(one.latency_us[-1] + sent_us + 20)
+    assert "all_reduce" in deployed(model=DEEPSEEK, hardware="h100", tensor_parallel=16).assumed

@@ -66,7 +66,7 @@ def test_a_point_with_two_pools_and_drafts_sets_their_fields():
     point |= {"prefill_tensor_parallel": "1", "prefill_attention_dp": "8", "prefill_gpus_per_worker": "8"}
     scenario = scenario_of(point, {})
     assert (scenario.prefill_instances, scenario.instances, scenario.draft_tokens, scenario.gpus) == (2, 3, 2, 40)
-    with pytest.raises(cascade.CascadeError, match="prefill_gpus_per_worker must be .* which is 8"):
+    with pytest.raises(cascade.CascadeError, match=r"prefill_gpus_per_worker must be .* which is 8"):
         scenario_of({**point, "prefill_gpus_per_worker": "4"}, {})
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import statistics
 import threading
 
 import ipywidgets
@@ -226,3 +227,35 @@ def test_the_inspector_shows_a_class_as_typed(play):
     assert inspector.explanation.request["class"] == "<script>x</script>"
     page = "".join(child.value for child in inspector.children if isinstance(child, ipywidgets.HTML))
     assert ("<script>" in page, "&lt;script&gt;x" in page) == (False, True)
+
+
+def test_the_what_if_divides_its_instances_into_pools_and_shows_which_of_them_is_full():
+    what_if = WhatIf(SMALL.replace(model="llama3-70b", instances=6, load=1.5), ["fcfs"])
+    assert "pools" not in (what_if.comparison and what_if.canvas.datasets)
+    assert what_if.controls["kv_transfer_gb_per_s"].layout.display == "none"
+
+    def peaks(**values):
+        set_values(what_if, **values)
+        assert what_if.comparison["fcfs"].summary["gpus"] == 24
+        rows = what_if.canvas.datasets["pools"]
+        parts = ("prefill_pool", "handoff_link", "decode_pool")
+        return [part for part in parts if statistics.median(row[part] for row in rows if row["minutes"] < 1) > 0.95]
+
+    assert peaks(prefill_instances=1) == ["prefill_pool"]
+    assert peaks(prefill_instances=5) == ["decode_pool"]
+    assert peaks(prefill_instances=3, load=0.6, kv_transfer_gb_per_s="1") == ["handoff_link"]
+    assert "--instances 3 --prefill-instances 3 --kv-transfer-gb-per-s 1" in what_if.command
+    assert what_if.controls["kv_transfer_gb_per_s"].layout.display is None
+
+    set_values(what_if, prefill_instances=0)
+    assert "kv-transfer" not in what_if.command
+    set_values(what_if, prefill_instances=6)
+    assert what_if.comparison["fcfs"].scenario.instances == 6
+    assert "Leave at least one to decode" in what_if.message.value
+
+
+def test_the_inspector_draws_a_hand_off():
+    scenario = SMALL.replace(prefill_instances=1, kv_transfer_gb_per_s=1, load=0.05, policy="fcfs")
+    inspector = Inspector(cascade.simulate(scenario))
+    assert "KV transfer" in inspector.explanation.timeline["state"]
+    assert "KV transfer" in json.dumps({**inspector.canvas.widget.children[0].spec, "datasets": None})

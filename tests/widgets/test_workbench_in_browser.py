@@ -66,6 +66,14 @@ def test_the_what_if(show):
     expect(page.locator(".jp-OutputArea").get_by_role("alert")).to_have_count(0)
 
 
+def test_the_what_if_with_two_pools(show):
+    page = show('cascade.widgets.WhatIf(cascade.Scenario(model="llama3-70b", instances=6, duration_s=120, load=1.5))')
+    expect(page.get_by_label("Hand-off, GB/s")).to_be_hidden()
+    slider_of(page, "of which prefill").press("ArrowRight")
+    expect(page.locator(".vega-embed svg")).to_contain_text("Prefill pool")
+    expect(page.get_by_label("Hand-off, GB/s")).to_be_visible()
+
+
 def test_the_inspector(show, lab):
     page = show('cascade.widgets.Inspector(cascade.simulate(cascade.Scenario(load=2, duration_s=120, policy="fcfs")))')
     verdict, menu = page.get_by_text("Its first token came after"), page.get_by_label("Violation")

@@ -89,13 +89,11 @@ def _sample(pools: Pools, now_s: float) -> dict[str, float]:
     nodes = math.ceil(ranks / prefill.kv.settings.instances_per_node)
     links, handoffs, workers = map(np.asarray, (prefill.kv.links, decode.handoff_links, prefill.workers))
     tiers_s, handoffs_s = (_spent_s(each["busy_s"], each["free_at_s"], now_s) for each in (links, handoffs))
-    running = np.asarray(decode.instances)["decodes"] + np.asarray(decode.instances)["prefills"]
     return {
         "time_s": now_s,
         "waiting": _waiting(decode) + (_waiting(prefill) if has_two else 0),
         "hbm": _held_share(decode),
-        "prefill_hbm": _held_share(prefill),
-        "batch_slots": float(running.mean() / decode.timing.max_batch_size),
+        "decode_pool": _decoding_share(decode),
         "prefill_pool": _spent_s(workers["busy_s"], workers["ends_s"], now_s) / ranks if has_two else 0.0,
         "dram_link": tiers_s[DRAM] / ranks,
         "nvme_link": tiers_s[NVME] / nodes,
@@ -113,6 +111,13 @@ def _spent_s(busy_s: Floats, ends_s: Floats, now_s: float) -> Any:
 def _waiting(pool: Cluster) -> int:
     instances = np.asarray(pool.instances)
     return int((instances["unfinished_requests"] - instances["decodes"] - instances["prefills"]).sum())
+
+
+def _decoding_share(pool: Cluster) -> float:
+    """Of its batch slots or of its HBM, whichever is fuller. What pulls hold is left out: that is the links' doing."""
+    instances = np.asarray(pool.instances)
+    contexts = instances["decode_context_tokens"].mean() / pool.scheduler.state.hbm_tokens
+    return float(max(instances["decodes"].mean() / pool.timing.max_batch_size, min(contexts, _held_share(pool))))
 
 
 def _held_share(pool: Cluster) -> float:

@@ -4,6 +4,7 @@ from cascade.figures.recipe import Recipe
 from cascade.figures.recipes import (
     capacity,
     deep_tier,
+    disaggregation,
     estimator,
     goodput,
     kv_size,
@@ -32,6 +33,7 @@ _ALL: tuple[Recipe, ...] = (
     sensitivity.Ablation(),
     capacity.FairCapacity(),
     capacity.CarryOver(),
+    disaggregation.Disaggregation(),
     kv_size.KvSize(),
     load.EveryPolicyByLoad(),
     capacity.Overload(),
