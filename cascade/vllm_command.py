@@ -109,6 +109,7 @@ def _draft_tokens(flags: "_Flags") -> int | None:
         return None
     if not str(tokens := config.get("num_speculative_tokens")).isdecimal():
         raise CascadeError(f"Give vLLM's --speculative-config a whole num_speculative_tokens, as in {_DRAFTS_EXAMPLE}.")
+    flags |= {f"speculative-config.{key}": True for key in config if key not in _SPECULATION.values()}  # ignored
     if not re.search("mtp|eagle", method := str(config.get("method") or config.get("model") or "mtp"), re.IGNORECASE):
         message = (
             f"Drafting by {method!r:.60} is simulated as one more layer of the model, as in MTP. Its real cost and "

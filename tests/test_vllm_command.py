@@ -165,6 +165,8 @@ def test_every_spelling_of_speculation_gives_its_drafts(flags, tmp_path):
 def test_a_drafter_that_is_no_layer_warns_and_a_faulty_config_is_refused():
     with pytest.warns(cascade.CascadeWarning, match="'ngram' is simulated as one more layer.*set accepted_tokens"):
         assert from_vllm(f"vllm serve {QWEN} --spec-method ngram --spec-tokens 5").draft_tokens == 5
+    with pytest.warns(cascade.CascadeWarning, match=r"ignores .*--speculative-config.parallel_drafting"):
+        from_vllm(f"vllm serve {QWEN} --spec-tokens 2 -sc.parallel_drafting true")
     for config, message in (("mtp", "needs JSON"), ('{"method": "mtp"}', "a whole num_speculative_tokens")):
         with pytest.raises(cascade.CascadeError, match=message):
             from_vllm(f"vllm serve {QWEN} --speculative-config '{config}'")

@@ -115,10 +115,12 @@ def _long_prompts(experiment: Experiment) -> str | None:
         return None
     if share > np.mean(is_too_long):
         bound, remedy = "a prefill instance's HBM", "Raise prefill_tensor_parallel, or choose a larger prefill_hardware"
+        remedy = "Raise prefill_hbm_kv_tokens" if experiment.scenario.prefill_pool.hbm_kv_tokens else remedy
         limit = experiment.longest_prompt_tokens
     elif limit < experiment.scenario.max_model_len:
         bound = "a decode instance's HBM" if experiment.scenario.prefill_instances else "an instance's HBM"
         remedy = "Raise tensor_parallel, or choose a model with a smaller KV cache"
+        remedy = "Raise hbm_kv_tokens" if experiment.scenario.hbm_kv_tokens else remedy
     else:
         bound, remedy = "max_model_len", f"If the model allows it, set --max-model-len {tokens.max()}"
         model = experiment.deployment.model

@@ -4,6 +4,7 @@ from typing import Any
 
 import polars as pl
 
+from cascade.backends.cluster.bookkeeping import Outcomes
 from cascade.backends.experiment import Experiment
 from cascade.backends.metrics import mean_of
 
@@ -11,34 +12,32 @@ _NOTABLE_SHARE = 0.01  # of requests that miss
 _SATURATED = 0.8
 
 
-def summarize_pools(experiment: Experiment, table: pl.DataFrame, prefill_busy_s: float) -> dict[str, Any]:
+def summarize_pools(experiment: Experiment, table: pl.DataFrame, outcomes: Outcomes) -> dict[str, Any]:
     """How hard each of two pools, and the links between them, worked from the warm-up to the last first token."""
-    scenario, decode = experiment.scenario, experiment.deployment
-    if decode.prefill is None:
+    scenario = experiment.scenario
+    if not scenario.prefill_instances:
         return {}
     first_s, start_s = pl.col("arrival_s") + pl.col("ttft_s"), scenario.warmup_s
     measured = table.filter(~pl.col("warmup"), pl.col("ttft_s").is_not_null())
     end_s = table.select(first_s.fill_null(pl.col("end_s")).max()).item()
     span_s, ranks = end_s - start_s or 1.0, scenario.instances * scenario.attention_dp
     decoding_s = table.select(pl.col("end_s").clip(start_s, end_s) - first_s.clip(start_s, end_s)).to_series()
-    pulled_tokens = measured.filter(pl.col("transferred_tokens") > 0)["transferred_tokens"].to_numpy()
-    pulled_gb = (pulled_tokens.sum() * decode.kv.bytes_per_token + len(pulled_tokens) * decode.kv.state_bytes) / 1e9
-    senders = scenario.prefill_instances * scenario.prefill_pool.attention_dp
-    gb_per_s = min(ranks * decode.handoff_gb_per_s, senders * decode.prefill.handoff_gb_per_s)
-    link_share = float(pulled_gb / gb_per_s / span_s)
+    prefill_share, link_share = (
+        min(1.0, busy_s / span_s) for busy_s in (outcomes.prefill_busy_s, outcomes.link_busy_s)
+    )
     return {
         "prefill_gpus": scenario.prefill_pool.gpus,
-        "prefill_utilization": min(1.0, prefill_busy_s / span_s),
+        "prefill_utilization": prefill_share,
         "transfer_utilization": link_share,
         "decode_batch_mean": float(decoding_s.drop_nulls().to_numpy().sum() / span_s / ranks),
         "decode_wait_mean_s": mean_of(measured["decode_wait_s"]),
         "transfer_p99_s": measured["transfer_s"].quantile(0.99, "linear"),
         "local_prefill_fraction": (measured["transferred_tokens"] == 0).mean(),
-        "bottleneck": _bottleneck(table.filter(~pl.col("warmup")), link_share),
+        "bottleneck": _bottleneck(table.filter(~pl.col("warmup")), prefill_share, link_share),
     }
 
 
-def _bottleneck(measured: pl.DataFrame, link_share: float) -> str | None:
+def _bottleneck(measured: pl.DataFrame, prefill_share: float, link_share: float) -> str | None:
     """A hand-off that stalls also backs the prefill pool up. So it gets the blame wherever it alone makes a miss."""
     column = pl.col
     curable = measured.filter(
@@ -46,13 +45,14 @@ def _bottleneck(measured: pl.DataFrame, link_share: float) -> str | None:
     )
     served = measured.drop_nulls("ttft_s")
     unsent = len(measured.filter(cause="unsent"))
-    in_their_wake = unsent * curable["lost"].sum() / max(1, measured["lost"].sum() - unsent)
+    in_their_wake = unsent * len(curable.filter("lost")) / max(1, len(measured.filter("lost")) - unsent)
     if len(curable) + in_their_wake < _NOTABLE_SHARE * len(measured):
         return None
     if (curable["cause"] == "tpot").sum() > len(curable) / 2:
         return "decode steps"
     if served.is_empty():
-        return None
+        shares = {"transfer links": link_share, "prefill pool": prefill_share}
+        return next((part for part, share in shares.items() if share > _SATURATED), None)
     # Clients that gave up left no times, so the slowest of the others stand for them.
     lateness = column("ttft_s") / column("ttft_slo_s")
     late = served.filter(lateness >= lateness.quantile(0.9).clip(upper_bound=1))

@@ -70,4 +70,6 @@ def _notes(plan: CapacityRecord) -> list[str]:
     notes = [f"{', '.join(policies)}: {problem}" for problem, policies in sufferers.items() if problem]
     if "load_is_qps" in plan.provenance:
         notes.append("The trace has no start times, so they are drawn, and a load of 1 is one request a second.")
+    if plan.scenario.prefill_pool.hardware != plan.scenario.hardware and plan.table["cost"].is_not_null().any():
+        notes.append("The GPUs of both pools are charged at the one price.")
     return notes + assumptions(plan.provenance, plan.provenance["stand_in"])

@@ -13,7 +13,9 @@ from cascade.charts.labels import (
     trace_name,
 )
 from cascade.charts.tables import Page, Row
+from cascade.errors import printable
 from cascade.result import CAUSES, SplitsRecord
+from cascade.scenario import Scenario
 
 _FIGURES = {
     "Missed": ("violation_rate", percent),
@@ -30,6 +32,8 @@ _REASONS = {
     "restores": "requests wait for their restores",
     "tpot": "its steps, which prefills share with decodes, are too slow",
     "queue": "requests queue for room or for their turn in a step",
+    "shed": "its policy has to turn more requests away",
+    "timeout": "more of its clients give up waiting",
     "infeasible": "requests would be late even alone on an instance",
 }
 
@@ -55,7 +59,7 @@ def page_of_splits(splits: SplitsRecord) -> Page:
         cluster_name(scenario, provenance) + settings_label(scenario, provenance),
         f"A prefill instance: {prefill_instance_label(scenario, provenance)}",
     ]
-    notes = [_verdict(runs), targets_note(provenance), *assumptions(provenance, runs[0]["stand_in"])]
+    notes = [_verdict(runs, scenario), targets_note(provenance), *assumptions(provenance, runs[0]["stand_in"])]
     return Page(heading, [*_FIGURES, "Limited by"], sections, notes)
 
 
@@ -63,13 +67,32 @@ def _limit(run: Run) -> str | None:
     """Its bottleneck; or else the commonest cause of its misses, if it has many."""
     if run["bottleneck"] or run["violation_rate"] < _NOTABLE_SHARE:
         return run["bottleneck"] or None
-    return max((cause for cause in CAUSES if cause != "unsent"), key=lambda cause: run[f"violations_by_cause.{cause}"])
+    causes = _causes(run)
+    return max(causes, key=causes.__getitem__)
 
 
-def _verdict(runs: list[Run]) -> str:
+def _causes(run: Run) -> dict[str, float]:
+    """As shares of its requests. The unsent turns of lost sessions go to the losses that caused them."""
+    causes = {cause: run[f"violations_by_cause.{cause}"] for cause in CAUSES}
+    unsent, causes["shed"], causes["rejected"] = causes.pop("unsent"), run["shed"], causes["rejected"] - run["shed"]
+    losses = {cause: causes[cause] for cause in ("rejected", "shed", "timeout")}
+    lost_when_sent = max(1, run["lost_rate"] * run["requests"] - unsent)
+    losses["queue"] = max(0, lost_when_sent - sum(losses.values()))
+    return {
+        cause: (count + unsent * losses.get(cause, 0) / lost_when_sent) / run["requests"]
+        for cause, count in causes.items()
+    }
+
+
+def _verdict(runs: list[Run], scenario: Scenario) -> str:
+    """A run that keeps its misses down by turning many requests away is no answer, if there is another."""
+    most_lost = min(run["lost_rate"] for run in runs) + _NOTABLE_SHARE
+
+    def rank(run: Run) -> tuple[bool, float]:
+        return bool(run["shed"]) and run["lost_rate"] > most_lost, run["violation_rate"]
+
     one, two = (
-        min((run for run in runs if bool(run["prefill_instances"]) == is_split), key=lambda run: run["violation_rate"])
-        for is_split in (False, True)
+        min((run for run in runs if bool(run["prefill_instances"]) == is_split), key=rank) for is_split in (0, 1)
     )
     winner, loser = sorted((one, two), key=lambda run: run["violation_rate"])
     first, second = (
@@ -77,6 +100,23 @@ def _verdict(runs: list[Run]) -> str:
     )
     if loser["violation_rate"] - winner["violation_rate"] < _NOTABLE_SHARE:
         remedy = " Raise the load to tell them apart." * (loser["violation_rate"] < 10 * _NOTABLE_SHARE)
-        return f"The best of each kind miss about as often: {first}, and {second}.{remedy}"
-    reason = _REASONS.get(str(_limit(loser)), f"the commonest cause is {_limit(loser)}")
-    return f"{first} misses least. The best of the other kind is {second}: {reason}."
+        verdict = f"The best of each kind miss about as often: {first}, and {second}.{remedy}"
+    else:
+        worse, better = _causes(loser), _causes(winner)
+        cause = loser["bottleneck"] or max(worse, key=lambda cause: worse[cause] - better[cause])
+        reason = _REASONS.get(cause, f"more of its misses have the cause {cause}")
+        verdict = f"{first} misses least. The best of the other kind is {second}: {reason}."
+    shedders = dict.fromkeys(run["policy"] for run in runs if rank(run)[0])
+    passed_over = [name for name in shedders if name not in (one["policy"], two["policy"])]
+    verdict += f" That leaves out {', '.join(passed_over)}, which turns requests away." * bool(passed_over)
+    return verdict + _unequal_gpus(one, two, scenario)
+
+
+def _unequal_gpus(one: Run, two: Run, scenario: Scenario) -> str:
+    own, other = printable(scenario.hardware), printable(scenario.prefill_pool.hardware)
+    if one["gpus"] == two["gpus"] and own == other:
+        return ""
+    return (
+        f" These are not the same GPUs: one pool has {one['gpus']} {own}, and two have {two['prefill_gpus']} {other} "
+        f"and {two['gpus'] - two['prefill_gpus']} {own}."
+    )

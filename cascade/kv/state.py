@@ -53,6 +53,7 @@ class Link(Record):
     seconds_per_token: float
     free_at_s: float
     busy_s: float
+    busy_in_warmup_s: float  # kept only for the links between two pools
     state_s: float  # the part of `overhead_s` in which a read brings a sequence's windows and recurrent state
     write_factor: float  # a write carries those for every block instead, and so takes so much longer a token
 

@@ -25,7 +25,7 @@ from cascade.profiles.drafting import with_drafting
 from cascade.profiles.hardware import FORMAT_VERSION, Coverage, HardwareProfile, Sourced
 from cascade.profiles.layers import LayerProfile
 from cascade.profiles.overheads import SEQUENCE_OVERHEAD_S, Overheads, fitted_overheads, sustained, with_launch_floor
-from cascade.profiles.placement import KvLayout, check_context, place, rank_kv_tokens
+from cascade.profiles.placement import NATIVE_WEIGHTS, KvLayout, check_context, place, rank_kv_tokens
 from cascade.profiles.server import ServerProfile, Tier
 from cascade.profiles.shard import Shard
 from cascade.profiles.step_times import StepTimes
@@ -109,6 +109,9 @@ def deploy(scenario: Scenario, overheads: Overheads | None = None) -> Deployment
         return _deploy_pool(scenario, overheads)
     decode = _one_of_two(scenario.model_copy(update={"dram_gb": 0, "nvme_gb": 0}), overheads, "decode")
     prefill = _one_of_two(scenario.prefill_pool, overheads, "prefill")
+    if prefill.weights != decode.weights and not scenario.weights:  # each took its GPU's smallest, but they share one
+        wider = next(name for name in reversed(NATIVE_WEIGHTS) if name in (prefill.weights, decode.weights))
+        return deploy(scenario.model_copy(update={"weights": wider}), overheads)
     link = () if scenario.kv_transfer_gb_per_s else ("kv_transfer_gb_per_s",)
     return replace(
         decode,

@@ -17,7 +17,7 @@ from cascade.profiles.kernels import UNPACKED
 from cascade.profiles.shard import Shard, precisions_for
 from cascade.scenario import Scenario
 
-_NATIVE = ("nvfp4", "fp8", "bf16")  # the smallest first
+NATIVE_WEIGHTS = ("nvfp4", "fp8", "bf16")  # the smallest first
 _MOST_RANKS = 64
 _BLOCK_ALIGNMENT = 16
 
@@ -143,7 +143,7 @@ def _short_bytes(scenario: Scenario, shard: Shard, figures: Figures) -> float:
 
 
 def _precisions(scenario: Scenario, model: Model, hardware: HardwareProfile) -> Precisions:
-    native = [precision for precision in _NATIVE if precision in hardware.gemm.latency_us]
+    native = [precision for precision in NATIVE_WEIGHTS if precision in hardware.gemm.latency_us]
     unquantized = "bf16" if scenario.preset == "vllm" else native[0]
     weights = scenario.weights or (model.weights_name(model.precisions) if model.precisions else unquantized)
     precisions = precisions_for(model, weights)

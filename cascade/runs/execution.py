@@ -47,7 +47,7 @@ def run_experiment(experiment: Experiment, report: Progress, watcher: Watcher | 
         experiment = experiment.with_more_sessions()
     requests = metrics.request_table(experiment, outcomes.requests)
     summary = metrics.summarize(experiment, requests, outcomes.engine_cpu_s)
-    summary |= summarize_pools(experiment, requests, outcomes.prefill_busy_s)
+    summary |= summarize_pools(experiment, requests, outcomes)
     origin: dict[str, Any] = provenance(experiment) | workload_caveats(experiment, requests)
     if is_on_vidur:
         origin["versions"]["vidur"] = vidur.VERSION

@@ -130,8 +130,9 @@ def test_utilization_is_the_share_of_the_time_up_to_the_last_first_token(play):
 
 def test_each_pool_has_its_own_gpu_and_shape_and_neither_moves_a_derived_target(play):
     own = {"hardware": "h200", "tensor_parallel": 2, "chunk_size": 4096}
-    result = play((0, 6000, 50), prefill_instances=3, **{f"prefill_{name}": value for name, value in own.items()})
-    as_prefill, as_decode = play((0, 6000, 50), **own), play((0, 6000, 50))
+    pool = {f"prefill_{name}": value for name, value in own.items()}
+    result = play((0, 6000, 50), weights="fp8", prefill_instances=3, **pool)
+    as_prefill, as_decode = play((0, 6000, 50), **own), play((0, 6000, 50), weights="fp8")
     assert result.requests["prefill_s"][0] == pytest.approx(
         as_prefill.requests["prefill_s"][0] + decode_step_s(result, 5999)
     )
@@ -206,3 +207,17 @@ def test_a_result_with_two_pools_is_saved_whole(play, tmp_path):
     result.save(tmp_path / "saved")
     assert repr(cascade.Result.load(tmp_path / "saved")) == repr(result)
     assert cascade.Scenario.load_file(tmp_path / "saved" / "scenario.yaml") == result.scenario
+
+
+@pytest.mark.parametrize("fields", [{}, {"warmup_s": 50}, {"timeout_s": 1}, {"timeout_s": 1, "warmup_s": 50}])
+def test_a_saturated_link_shows_as_busy_whoever_its_pulls_were_for(play, fields):
+    """Each pull takes 16 s, and one comes every half second."""
+    rows = [(at / 2, 1000, 2) for at in range(120)]
+    summary = play(*rows, prefill_instances=1, kv_transfer_gb_per_s=0.01, policy="fcfs", **fields).summary
+    assert (summary["transfer_utilization"], summary["bottleneck"]) == (pytest.approx(1, abs=0.01), "transfer links")
+
+
+@pytest.mark.parametrize("gpus", [("h100", "b200"), ("b200", "h100")])
+def test_both_pools_serve_the_same_weights(play, gpus):
+    provenance = play((0, 100, 2), prefill_instances=1, hardware=gpus[0], prefill_hardware=gpus[1]).provenance
+    assert (provenance["weights"], provenance["prefill_weights"]) == ("fp8", "fp8")

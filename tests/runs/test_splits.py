@@ -3,10 +3,12 @@
 import json
 
 import pytest
+from made_traces import turns
 from typer.testing import CliRunner
 
 import cascade
 from cascade.catalog import BUILT_IN_POLICIES
+from cascade.charts.split_table import page_of_splits
 from cascade.cli.app import app
 from cascade.runs.splits import splits_of
 
@@ -48,3 +50,26 @@ def test_the_command_compares_under_every_policy(table_trace):
 def test_a_search_for_decode_instances_says_when_the_prefill_pool_is_too_small():
     found = cascade.capacity(BASE.replace(prefill_instances=1, load=2), ["fcfs"], find="instances", seeds=1)
     assert "The bottleneck is the prefill pool: raise prefill_instances." in found.table["problem"][0]
+
+
+@pytest.mark.parametrize(
+    ("fields", "sizes"),
+    [
+        ({"prefill_tensor_parallel": 2}, "one pool has 12 gb200, and two have 2 gb200 and 12 gb200"),
+        ({"prefill_hardware": "b200"}, "one pool has 16 gb200, and two have 4 b200 and 12 gb200"),
+    ],
+)
+def test_the_verdict_says_when_the_two_sides_have_other_gpus(fields, sizes):
+    found = cascade.compare_splits(BASE.replace(prefill_instances=1, duration_s=5, **fields), ["fcfs"])
+    assert f"These are not the same GPUs: {sizes}." in " ".join(repr(found).split())
+
+
+def test_turning_requests_away_does_not_win_and_unsent_turns_count_for_the_loss_before_them():
+    overloaded = BASE.replace(prefill_instances=1, instances=2, load=3)
+    text = " ".join(repr(cascade.compare_splits(overloaded, ["fcfs", "shed"])).split())
+    assert "under shed" not in text
+    assert "That leaves out shed, which turns requests away." in text
+
+    sessions = turns([0] * 10 + [1, 1], [0] * 10 + [1, 2], inputs=[200_000] + [100] * 11)
+    scenario = BASE.replace(trace=sessions, arrivals="sessions", load=None, slo={"default": {"tpot_s": 1e-4}})
+    assert page_of_splits(cascade.compare_splits(scenario, ["fcfs"])).sections[0][1].cells[-1] == "rejected"

@@ -27,6 +27,7 @@ class Outcomes(NamedTuple):
     engine_cpu_s: float
     ran_out: bool  # of sessions for its closed-loop clients, before run_s
     prefill_busy_s: float  # the mean time that an instance of a prefill pool spent in steps, after the warm-up
+    link_busy_s: float  # the same for a link between the pools, on the busier side
 
 
 def outcomes_of(pools: Pools, engine_cpu_s: float) -> Outcomes:
@@ -47,8 +48,13 @@ def outcomes_of(pools: Pools, engine_cpu_s: float) -> Outcomes:
     table = pl.DataFrame({name: np.ascontiguousarray(column) for name, column in columns.items()})
     clock, sessions = cluster.clock, cluster.sessions
     ran_out = clock.is_closed_loop and clock.run_s < np.inf and sessions[len(sessions) - 1].start_s <= clock.run_s
-    workers = np.asarray(pools.prefill.workers)
-    return Outcomes(table, engine_cpu_s, bool(ran_out), float(np.mean(workers["busy_s"] - workers["busy_in_warmup_s"])))
+    prefill_busy_s, links_busy_s = (
+        each["busy_s"] - each["busy_in_warmup_s"]
+        for each in map(np.asarray, (pools.prefill.workers, cluster.handoff_links))
+    )
+    # A side's row is padded to the larger pool.
+    link_busy_s = max(side.sum() / len(pool.instances) for side, pool in zip(links_busy_s, pools, strict=True))
+    return Outcomes(table, engine_cpu_s, bool(ran_out), float(prefill_busy_s.mean()), float(link_busy_s))
 
 
 @compiled

@@ -97,6 +97,7 @@ def start_pull(decode: Cluster, request: Request) -> None:
     for side in (SENDING, RECEIVING):
         link = decode.handoff_links[side, _end_of_pull(decode, index, side)]
         handoff.ends_s[side] = occupy(link, now_s, handoff.transferred_tokens)
+        _count_warmup(decode, link)
     await_timer(decode, index, max(handoff.ends_s[SENDING], handoff.ends_s[RECEIVING]))
     note(decode, request, now_s)
 
@@ -125,6 +126,7 @@ def _give_back_links(decode: Cluster, index: int) -> None:
             continue
         link.free_at_s -= unspent_s
         link.busy_s -= unspent_s
+        _count_warmup(decode, link)
         for number in range(len(decode.instances)):
             for slot in range(decode.instances[number].prefills):
                 other = decode.scheduler.prefills[number, slot]
@@ -134,6 +136,12 @@ def _give_back_links(decode: Cluster, index: int) -> None:
                     its_ends_s[side] -= unspent_s
                     cancel_timer(decode, TRANSFER_ENDS, other)
                     set_timer(decode, TRANSFER_ENDS, other, max(its_ends_s[SENDING], its_ends_s[RECEIVING]))
+
+
+@compiled
+def _count_warmup(decode: Cluster, link: Link) -> None:
+    if decode.clock.now_s < decode.clock.warmup_s:
+        link.busy_in_warmup_s = link.busy_s - max(0.0, link.free_at_s - decode.clock.warmup_s)
 
 
 @compiled

@@ -24,6 +24,7 @@ _TPOT_TARGETS_S = (0.05, 0.015)
 _CHUNK_SIZES = (2048, 512, 8192)  # the first is where each search starts
 _LOCAL_RULES = ("threshold", "budget")
 _SERVER = {"max_batch_size": 512, "async_scheduling": True, "serving_overheads": True, "cudagraph_tokens": 1024}
+_ROUTERS = {"default_router": "load-aware", "decode_router": "load-aware"}
 _AGENTS = {"arrivals": "sessions", "duration_s": None, "max_gap_s": 300, "max_model_len": 2**20}
 _AGENTS_TTFT_S = 60
 _CASE = ("model", "trace", "tpot_target")
@@ -46,8 +47,7 @@ class Disaggregation(Recipe):
     own_load = "at each layout's service capacity"
 
     def adapt(self, setup: Setup) -> Setup:
-        usual = {**_SERVER, "instances": 3 if setup.quick else 8, "chunk_size": _CHUNK_SIZES[0]}
-        usual |= {"default_router": "load-aware", "decode_router": "load-aware"}
+        usual = {**_SERVER, **_ROUTERS, "instances": 3 if setup.quick else 8, "chunk_size": _CHUNK_SIZES[0]}
         return setup.model_copy(update={"overrides": usual | setup.overrides, "backend": "native"})
 
     def own_clusters(self, setup: Setup) -> str:
