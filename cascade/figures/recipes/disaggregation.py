@@ -1,9 +1,12 @@
 """The study of one pool against two, on the same GPUs."""
 
+import functools
 import itertools
+from dataclasses import replace
 from typing import NamedTuple
 
 import altair as alt
+import numpy as np
 import polars as pl
 
 from cascade import catalog
@@ -19,13 +22,15 @@ from cascade.runs.search import bracket, search
 from cascade.runs.splits import splits_of
 from cascade.runs.sweep import with_targets_of
 from cascade.scenario import Scenario
+from cascade.traces.loading import load_trace
+from cascade.traces.trace import Trace, conversations, in_arrival_order, select
 
 _TPOT_TARGETS_S = (0.05, 0.015)
 _CHUNK_SIZES = (2048, 512, 8192)  # the first is where each search starts
 _LOCAL_RULES = ("threshold", "budget")
 _SERVER = {"max_batch_size": 512, "async_scheduling": True, "serving_overheads": True, "cudagraph_tokens": 1024}
 _ROUTERS = {"default_router": "load-aware", "decode_router": "load-aware"}
-_AGENTS = {"arrivals": "sessions", "duration_s": None, "max_gap_s": 300, "max_model_len": 2**20}
+_AGENTS = {"arrivals": "sessions", "duration_s": None, "max_gap_s": 300, "max_model_len": 2**18}
 _AGENTS_TTFT_S = 60
 _CASE = ("model", "trace", "tpot_target")
 
@@ -54,7 +59,8 @@ class Disaggregation(Recipe):
         return (
             f"{setup.overrides['instances']} instances in all. Each layout gets the best chunk size of "
             f"{', '.join(map(str, sorted(_CHUNK_SIZES)))}. The capacity of a trace is a load; that of sessions is how "
-            f"many are under way, over {_run_s(setup):,g} s. The agents' TTFT target is {_AGENTS_TTFT_S} s."
+            f"many are under way, over {_run_s(setup):,g} s. The agents' TTFT target is {_AGENTS_TTFT_S} s, and their "
+            f"sessions that outgrow {_AGENTS['max_model_len']:,} tokens are left out."
         )
 
     def tabulate(self, setup: Setup) -> Numbers:
@@ -113,9 +119,24 @@ def _together(setup: Setup, model: str, trace: str, tpot_s: float) -> Scenario:
         scenario, default = scenario.replace(**_AGENTS, extended_context=True), {**default, "ttft_s": _AGENTS_TTFT_S}
     if scenario.arrivals == "sessions":
         times = {"run_s": (run_s := _run_s(setup)), "warmup_s": run_s / 4, "ramp_s": run_s / 6}
-        scenario = scenario.replace(**times, concurrency=16 * scenario.instances)
+        scenario = scenario.replace(**times, concurrency=32 * scenario.instances)
     slo = {name: targets.model_dump(exclude={"tpot_s"}, exclude_none=True) for name, targets in scenario.slo.items()}
     return scenario.replace(slo={**slo, "default": default | slo.get("default", {})})
+
+
+def _within_context(scenario: Scenario) -> Scenario:
+    """A few of the agents' longest prompts are late even alone, and would set every layout's capacity."""
+    if scenario.trace != catalog.AGENTIC:
+        return scenario
+    return scenario.replace(trace=_shorter_sessions(scenario.seed, scenario.max_model_len))
+
+
+@functools.cache
+def _shorter_sessions(seed: int, most_tokens: int) -> Trace:
+    trace = load_trace(catalog.AGENTIC, seed=seed)
+    session = conversations(trace)
+    too_long = session[trace.input_tokens + trace.output_tokens > most_tokens]
+    return replace(in_arrival_order(select(trace, np.flatnonzero(~np.isin(session, too_long)))), recipe=None)
 
 
 def _capacities(setup: Setup, together: Scenario, trace: str) -> dict[_Point, _Answer]:
@@ -125,7 +146,7 @@ def _capacities(setup: Setup, together: Scenario, trace: str) -> dict[_Point, _A
     series = {name: {"policy": name} for name in setup.policies}
     series |= {f"{setup.subject}+{rule}": {"policy": setup.subject, "local_prefill": rule} for rule in _LOCAL_RULES}
     starts = {
-        _Point(name, layout.prefill_instances, seed): layout.replace(**fields, seed=seed)
+        _Point(name, layout.prefill_instances, seed): _within_context(layout.replace(**fields, seed=seed))
         for (name, fields), layout, seed in itertools.product(series.items(), layouts, setup.seeds_for(trace))
         if layout.prefill_instances or "local_prefill" not in fields
     }
