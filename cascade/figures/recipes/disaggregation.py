@@ -32,6 +32,7 @@ _SERVER = {"max_batch_size": 512, "async_scheduling": True, "serving_overheads":
 _ROUTERS = {"default_router": "load-aware", "decode_router": "load-aware"}
 _AGENTS = {"arrivals": "sessions", "duration_s": None, "max_gap_s": 300, "max_model_len": 2**18}
 _AGENTS_TTFT_S = 60
+_AGENTS_MOST_INSTANCES = 4  # their runs take several times as long
 _CASE = ("model", "trace", "tpot_target")
 
 
@@ -57,7 +58,8 @@ class Disaggregation(Recipe):
 
     def own_clusters(self, setup: Setup) -> str:
         return (
-            f"{setup.overrides['instances']} instances in all. Each layout gets the best chunk size of "
+            f"{setup.overrides['instances']} instances in all, and at most {_AGENTS_MOST_INSTANCES} for the agents. "
+            "Each layout gets the best chunk size of "
             f"{', '.join(map(str, sorted(_CHUNK_SIZES)))}. The capacity of a trace is a load; that of sessions is how "
             f"many are under way, over {_run_s(setup):,g} s. The agents' TTFT target is {_AGENTS_TTFT_S} s, and their "
             f"sessions that outgrow {_AGENTS['max_model_len']:,} tokens are left out."
@@ -116,7 +118,9 @@ def _run_s(setup: Setup) -> float:
 def _together(setup: Setup, model: str, trace: str, tpot_s: float) -> Scenario:
     scenario, default = setup.scenario(model, trace), {"tpot_s": tpot_s}
     if trace == catalog.AGENTIC:
-        scenario, default = scenario.replace(**_AGENTS, extended_context=True), {**default, "ttft_s": _AGENTS_TTFT_S}
+        instances = min(scenario.instances, _AGENTS_MOST_INSTANCES)
+        scenario = scenario.replace(**_AGENTS, extended_context=True, instances=instances)
+        default["ttft_s"] = _AGENTS_TTFT_S
     if scenario.arrivals == "sessions":
         times = {"run_s": (run_s := _run_s(setup)), "warmup_s": run_s / 4, "ramp_s": run_s / 6}
         scenario = scenario.replace(**times, concurrency=32 * scenario.instances)
