@@ -26,7 +26,12 @@ AGENTIC = "agentic"  # a synthetic trace of agents' sessions, which is not one o
 PAPER_POLICIES = ("fcfs", "edf", "sjf", "cascade")
 
 # Kept apart from the policies themselves, so that checking a scenario does not load the compiler.
-BUILT_IN_POLICIES = (*PAPER_POLICIES, "cascade-literal", "edf-demote", "shed", "qoserve", "vtc", "cascade-plus")
+BUILT_IN_POLICIES = (
+    *PAPER_POLICIES,
+    *("cascade-literal", "edf-demote", "shed", "qoserve", "vtc", "scorpio", "cascade-plus"),
+)
+# In vLLM, their steps start from this many tokens, or the batch size, whatever the server's own limit.
+SIZE_THEIR_STEPS, LEAST_LIVE_CHUNK = ("qoserve", "cascade-plus"), 512
 policy_names = list(BUILT_IN_POLICIES)
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -35,7 +40,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 @cache
 def shipped(name: str) -> Any:
     """The contents of `data/NAME.yaml`. Shared between callers: do not change it."""
-    return yaml.safe_load((DATA / f"{name}.yaml").read_text(encoding="utf-8"))
+    return yaml.load((DATA / f"{name}.yaml").read_text(encoding="utf-8"), yaml.CSafeLoader)  # ten times as quick
 
 
 def trace_names() -> list[str]:

@@ -116,6 +116,9 @@ class ScenarioFields(Settings):
     start_s: Real = Field(0.0, ge=0, description="Skips this many seconds at the start of the trace.")
     duration_s: Real | None = Field(None, gt=0, description="Plays only this many seconds of the trace.")
     sample: Real = Field(1.0, gt=0, le=1, description="The share of requests to keep. Conversations stay whole.")
+    resample: bool = Field(
+        False, description="Plays a bootstrap draw of the trace's blocks of time, or of its sessions, by the seed."
+    )
     length_scale: Real = Field(1.0, ge=1e-4, le=1, description="Multiplies the length of every prompt and output.")
     warmup_s: Real = Field(0.0, ge=0, description="Requests sent before this time are left out of the metrics.")
     seed: Whole = Field(0, ge=0, description="The random seed for synthetic traces, samples and drawn arrivals.")
@@ -205,6 +208,7 @@ class ScenarioFields(Settings):
     dram_gb_per_s: Real | None = Field(None, ge=1e-6, description="The bandwidth from DRAM to an instance's GPUs.")
     nvme_gb_per_s: Real | None = Field(None, ge=1e-6, description="The bandwidth from a node's NVMe to its DRAM.")
     remote_gb_per_s: Real | None = Field(None, ge=1e-6, description="The bandwidth into a node from other nodes.")
+    remote_restores: bool = Field(True, description="Lets an instance restore from other nodes' DRAM and NVMe.")
     blocking_restore: bool = Field(False, description="Loads a cached prefix at admission, stalling the whole batch.")
 
     policy: str = Field("cascade", description="The name of a built-in or registered scheduling policy.")

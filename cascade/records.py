@@ -49,6 +49,7 @@ class Request(Record):
     tier: Int32  # 1 or 2; 3 on arrival, and 0 for a preempted decode
     is_admitted: bool  # it holds a batch slot and HBM
     has_ended: bool  # for the after_step hook; also when its client gives up, before its first token
+    rank_can_grow: bool  # an order hook sets it, to be asked again whenever this request is first in line
     session: Int32  # numbered from zero; in a trace without sessions, each request has its own
     turn: Int32  # its place in its session, from zero
     extra: Annotated[Floats, (np.float64, (EXTRA_COLUMNS,))]  # the trace's columns that were named extra_0 to extra_3
@@ -72,6 +73,7 @@ class Instance(Record):
     hbm_hit_tokens: int  # the prefix in its HBM of the request being routed
     free_hbm_tokens: int  # that no admitted request holds; for the route, admit and local_prefill hooks
     tpot_slack_s: float  # the longest step that keeps every decode in its TPOT target; for chunk_size, local_prefill
+    deadline_slack_s: float  # the same, if a first token that came early counted as on its deadline
 
 
 class Attention(Record):
@@ -109,6 +111,7 @@ class PolicyState(Record):
     reread_pairs: float  # what a chunk pays for each token of its context, in pairs; above zero with MLA
     launch_floor_s: float  # the least that a step takes without a CUDA graph
     graph_tokens: int  # the largest step that has one
+    instances: int  # that hooks see in this pool
     ranks: int  # attention ranks that step together; a hook sees each of them as an instance
     only_prefills: bool  # it is a prefill pool's
     decode_tokens: int  # what a decode takes of a step's token budget: one, and its drafts

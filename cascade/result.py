@@ -1,4 +1,4 @@
-"""What runs produce, as plain data: a run, a search for capacity or for a split, and a check against measurements."""
+"""What runs produce, as plain data: a run, a capacity, a split, a plan, and a check against measurements."""
 
 import hashlib
 import io
@@ -31,7 +31,11 @@ LIVE_CAUSES = ("failed", "unattributed")  # only a replay against a server has t
 CHECKED_METRICS = ("ttft", "tpot")
 
 Find = Literal["load", "instances", "concurrency"]
-ANSWERS = {"load": "fair_capacity_load", "instances": "fewest_instances", "concurrency": "capacity_concurrency"}
+RuleName = Literal["service", "fair"]
+MOST_LOST = 0.01  # under the service rule
+LEAST_GROUP = 50  # requests; under the service rule, a smaller group does not decide
+LATENCIES = ("ttft_p90_s", "ttft_p99_s", "tpot_p90_s", "tpot_p99_s")  # that stand beside every answer
+ANSWERS = {"load": "capacity_load", "instances": "fewest_instances", "concurrency": "capacity_concurrency"}
 
 _MANIFEST = "result.json"
 _REQUESTS = "requests.parquet"
@@ -99,6 +103,20 @@ class CapacityRecord:
     table: pl.DataFrame  # one row for each policy
     runs: pl.DataFrame  # every run of the search
     provenance: dict[str, Any]  # of the run behind the first policy's answer, with the warnings of the others'
+    rule: RuleName = "fair"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PlanRecord:
+    """The data of a search for the cheapest deployment."""
+
+    scenarios: list[Scenario]  # cheapest first
+    rows: list[dict[str, Any]]  # one for each of those, as plain data
+    curves: pl.DataFrame  # each of those at a few sizes, under the load with headroom
+    provenance: dict[str, Any]  # of the cheapest one's run
+    headroom: float
+    one_down: bool
+    notes: list[str]  # on the search
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -6,6 +6,7 @@ from typing import Any
 from cascade import catalog
 from cascade.scenario import LOADING_FIELDS, Scenario
 from cascade.traces import trace as traces
+from cascade.traces.resampling import resampled
 from cascade.traces.sessions import Floats
 from cascade.traces.trace import Trace
 
@@ -21,7 +22,8 @@ def selected(scenario: Scenario, whole: Trace) -> Trace:
         trace = traces.with_poisson_arrivals(trace, scenario.qps / scenario.sample, seed)
     if scenario.start_s or scenario.duration_s:
         trace = traces.between(trace, scenario.start_s, scenario.start_s + (scenario.duration_s or math.inf))
-    return traces.sampled(trace, scenario.sample, seed) if scenario.sample < 1 else trace
+    trace = traces.sampled(trace, scenario.sample, seed) if scenario.sample < 1 else trace
+    return resampled(trace, scenario.seed, as_sessions=scenario.arrivals == "sessions") if scenario.resample else trace
 
 
 def played(scenario: Scenario, whole: Trace) -> tuple[Trace, Floats]:
@@ -33,4 +35,13 @@ def played(scenario: Scenario, whole: Trace) -> tuple[Trace, Floats]:
 
 def depends_on_seed(scenario: Scenario) -> bool:
     """Leaving aside a file without arrivals, which only reading it would reveal."""
-    return scenario.sample < 1 or catalog.is_drawn(scenario.trace, scenario.paper_traces)
+    return scenario.resample or scenario.sample < 1 or catalog.is_drawn(scenario.trace, scenario.paper_traces)
+
+
+def at_load(scenario: Scenario, factor: float) -> Scenario:
+    """With so many times its traffic. An open loop's warm-up still covers the same requests."""
+    if scenario.concurrency:
+        return scenario.replace(concurrency=math.ceil(round(factor * scenario.concurrency, 6)))
+    field = "qps" if scenario.qps else "load"
+    warmup = {"warmup_s": scenario.warmup_s / factor} if scenario.warmup_s and not scenario.run_s else {}
+    return scenario.replace(**{field: float(f"{factor * (getattr(scenario, field) or 1):.6g}")}, **warmup)

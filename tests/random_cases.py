@@ -80,6 +80,7 @@ def random_case(seed, policy, folder, count=50):
             name: {"ttft_s": rng.choice([0.015, 0.04, 0.1, 0.5, 2]), "tpot_s": rng.choice([0.001, 0.004, 0.008, 0.05])}
             for name in sorted({row["class"] for row in rows})
         },
+        remote_restores=seed % 5 > 0,
     )
     return rows, scenario
 

@@ -8,9 +8,10 @@ import math
 from collections import Counter
 from dataclasses import replace
 
+from reference_baselines import POLICIES
 from reference_cache import Hbm, Link, Node, Tier, Transfer, transfer_s
 from reference_clients import Clients
-from reference_policy import POLICIES, Timing
+from reference_policy import Timing
 from reference_records import Machine, run_ends
 
 RESUMING = 0
@@ -172,10 +173,11 @@ class Reference:
         def held(tier):
             return min(reach, self.held(tier, job))
 
-        drive = max([node, *self.nodes], key=lambda other: held(other.nvme))
+        nodes = self.nodes if self.scenario.remote_restores else [node]
+        drive = max([node, *nodes], key=lambda other: held(other.nvme))
         ways = [
             (held(node.dram), [machine.link]),
-            (max(held(other.dram) for other in self.nodes), [node.remote_link, machine.link]),
+            (max(held(other.dram) for other in nodes), [node.remote_link, machine.link]),
             (held(drive.nvme), [drive.nvme_link, *([] if drive is node else [node.remote_link]), machine.link]),
         ]
         ends = range(hbm_tokens + self.size, max(tokens for tokens, _ in ways) + 1, self.size)
@@ -444,6 +446,8 @@ class Reference:
 
         line = [job for job in machine.having("prefilling") if job not in machine.chunks]
         if may_admit:
+            for job in machine.having("waiting") if self.scenario.policy == "vtc" else ():
+                self.rank(job)
             while (head := first(machine.having("waiting"))) and head.tier == 1 and self.review(head, reviewed):
                 pass
             line += machine.having("waiting")
@@ -453,6 +457,7 @@ class Reference:
         job, on_credit = self.next_in_line(machine, reviewed, may_admit), None
         room = job and self.policy.chunk_size(job, self.now) - len(machine.decodes) * self.timing.width
         tier2 = [other for other in machine.jobs if other.tier == 2 and other.phase != "decoding"]
+        room = room and max(0, room)
         if job and tier2 and room:
             if machine.credit < room:
                 machine.credit += self.scenario.tier2_share * room
@@ -481,6 +486,7 @@ class Reference:
             job = room and self.next_in_line(machine, reviewed, may_admit)
 
     def end_step(self, machine):
+        self.policy.note_step(machine, self.next_yield(machine) * machine.is_stepping)
         for job in list(machine.decodes):
             for left in reversed(range(self.next_yield(machine))):
                 self.emit_token(job)
@@ -504,6 +510,8 @@ class Reference:
         job.phase, job.is_handed_off = "decoding", False
         job.machine.decodes.append(job)
         self.emit_token(job)
+        if job.phase == "decoding":
+            self.policy.note_decoding(job)
 
     def emit_token(self, job):
         job.token_times.append(self.now)

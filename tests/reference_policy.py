@@ -1,11 +1,11 @@
-"""The ten policies of the reference simulator, by loops, sorts and scans.
+"""The paper's policies and cascade-plus in the reference simulator, by loops, sorts and scans.
 
 A policy counts in `seen` each time that one of its own mechanisms makes a difference.
 """
 
 import bisect
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass
 
 from cascade.scheduler.routers import SHARED_STEPS, TOLERATED_IMBALANCE
@@ -141,6 +141,12 @@ class Fcfs:
         """`job` is the first prefill in line."""
         return self.scenario.chunk_size
 
+    def note_step(self, machine, tokens):
+        pass
+
+    def note_decoding(self, job):
+        pass
+
     def note_end(self, job):
         pass
 
@@ -220,68 +226,12 @@ class CascadeLiteral(Fcfs):
         return round_trip_s <= job.budget_s - (now - job.arrival_s)
 
 
-class Shed(Fcfs):
-    def accepts(self, job, hit, transfer_s):
-        machine, contexts = job.machine, job.machine.contexts
-        queue_s = self.timing.backlog(machine.backlog(), contexts)
-        spare_s = job.due_s - job.arrival_s - self.timing.actual(job.input_tokens, hit, contexts)
-        reasons = {
-            "shed for the queue": queue_s > spare_s,
-            "shed for the restore": transfer_s > spare_s,
-            "shed for a slot": len(machine.jobs) >= 1.02 * self.scenario.max_batch_size,
-        }
-        applying = [reason for reason, applies in reasons.items() if applies]
-        if len(applying) == 1:
-            self.seen.update(applying)
-        self.seen["overbooked"] += not applying and len(machine.jobs) >= self.scenario.max_batch_size
-        return not applying
-
-
 def note_chunk_size(policy, job, size):
     """Count a size only where the prefill is long enough to fill it."""
     if job.prefill_tokens - job.computed > size:
         names = {policy.scenario.chunk_size: "smallest chunk", LARGEST_CHUNK: "largest chunk"}
         policy.seen[names.get(size, "chunk sized by slack")] += 1
     return size
-
-
-class Qoserve(EdfDemote):
-    def order(self, job):
-        left_s = self.timing.actual(job.prefill_tokens, job.computed, job.machine.contexts)
-        return (0, job.deadline_s + 4 * left_s)
-
-    def chunk_size(self, job, now):
-        slack_s = tpot_slack_s(job.machine, now)
-        return note_chunk_size(self, job, self.timing.largest_chunk(job, job.machine.contexts, slack_s))
-
-
-class Vtc(Fcfs):
-    def __init__(self, timing, seen):
-        super().__init__(timing, seen)
-        self.counters = Counter()  # by machine and tenant
-        self.last_served = defaultdict(lambda: 1)  # by machine
-        self.places = {}  # by job: its tenant's counter as it arrived
-
-    def order(self, job):
-        machine, account = job.machine, (job.machine, job.tenant)
-        if job.admitted:
-            self.last_served[machine] = max(self.last_served[machine], self.places[job])
-            self.seen["tenant passed another"] += any(other.index < job.index for other in machine.having("waiting"))
-            return (0, job.admitted_s)
-        if job not in self.places:
-            self.seen["counter lifted"] += 0 < self.counters[account] < self.last_served[machine]
-            self.places[job] = max(self.counters[account], self.last_served[machine])
-            self.counters[account] = self.places[job] + job.input_tokens
-        return (1, self.places[job])
-
-    def victim(self, job):
-        return (0, job.admitted_s)
-
-    def note_end(self, job):
-        if job not in self.places:  # a decode instance prefilled it
-            return
-        was_admitted = job.admitted_s is not None
-        self.counters[job.machine, job.tenant] += 2 * len(job.token_times) if was_admitted else -job.input_tokens
 
 
 class CascadePlus(Cascade):
@@ -365,17 +315,3 @@ class CascadePlus(Cascade):
         name = job.class_name
         self.ended[name] += 1
         self.mean_output[name] += (len(job.token_times) - self.mean_output[name]) / min(self.ended[name], 500)
-
-
-POLICIES = {
-    "fcfs": Fcfs,
-    "edf": Edf,
-    "sjf": Sjf,
-    "cascade": Cascade,
-    "cascade-literal": CascadeLiteral,
-    "edf-demote": EdfDemote,
-    "shed": Shed,
-    "qoserve": Qoserve,
-    "vtc": Vtc,
-    "cascade-plus": CascadePlus,
-}

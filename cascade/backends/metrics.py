@@ -15,6 +15,8 @@ from cascade.traces.playing import number_turns
 from cascade.traces.trace import Trace
 
 _MOST_TENANTS = 100  # in a summary; the table of requests has them all
+_GROWTH = 1.2  # from one quarter of a run to the next; a queue that grows from the start has 1.67, and then 1.4
+_NOTABLE_QUEUE, _NOTABLE_WAIT = 5, 0.25
 _OVERHEADS = {"queue": "queue_s", "restore": "restore_s", "preemption": "preempt_s", "transfer": "transfer_s"}
 _ENDINGS = ("rejected", "timed_out", "is_unsent")  # the ways not to be served
 _HIT_COLUMNS = ("hbm_tokens", "dram_tokens", "nvme_tokens")
@@ -193,12 +195,32 @@ def summarize(experiment: Experiment, table: pl.DataFrame, engine_cpu_s: float) 
         "requests_by_length": [in_bins.get(name, 0) for name in LENGTH_BINS],
         "requests_by_class": in_classes,
         "violations_by_cause": {cause: causes.get(cause, 0) for cause in CAUSES},
+        "queue_growth_per_s": _queue_growth_per_s(experiment, measured),
         "jain_index": jain_index(1 - rate for rate in by_length.values()),
         "jain_index_by_class": jain_index(1 - rate for rate in by_class.values()),
         **(_by_tenant(measured) if "tenant" in measured else {}),
         **(_by_session(table) if "agent" in measured else {}),
         "engine_cpu_s": engine_cpu_s,
     }
+
+
+def _queue_growth_per_s(experiment: Experiment, measured: pl.DataFrame) -> float:
+    """How fast the requests without a first token multiply as arrivals end; or 0, unless that is steady and large."""
+    arrival_s, start_s = measured["arrival_s"].to_numpy(), experiment.scenario.warmup_s
+    quarter_s = (arrival_s[-1] - start_s) / 4
+    if quarter_s <= 0 or experiment.scenario.concurrency:  # closed-loop clients bound their own queue
+        return 0.0
+    served_s = arrival_s + measured["ttft_s"].fill_null(0).to_numpy()
+    waited_s = [
+        (np.minimum(served_s, end_s) - arrival_s).clip(0).sum() for end_s in start_s + quarter_s * np.arange(1, 5)
+    ]
+    second, third, last = np.diff(waited_s) / quarter_s
+    # By Little's law, the length at which a request's wait alone takes this much of its target.
+    notable = max(
+        _NOTABLE_QUEUE, _NOTABLE_WAIT * measured["ttft_slo_s"].to_numpy().mean() * len(measured) / 4 / quarter_s
+    )
+    is_growing = _GROWTH * second < third and _GROWTH * third < last and last - second > notable
+    return float(last - third) / quarter_s if is_growing else 0.0
 
 
 def _by_session(table: pl.DataFrame) -> dict[str, Any]:

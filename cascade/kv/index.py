@@ -69,7 +69,7 @@ def hbm_hit_tokens(kv: KvManager, claim: Claim, tokens: int, instance: int) -> i
 def _longest_anywhere(kv: KvManager, tier: int, run_index: int, above: int, most: int) -> tuple[int, int]:
     """The longest prefix in any node's tier, between `above` and `most` blocks, and the first node with it."""
     longest, node = above, NOBODY
-    while run_index != NO_RUN and node == NOBODY and kv.runs[run_index].end > above:
+    while kv.settings.crosses_nodes and run_index != NO_RUN and node == NOBODY and kv.runs[run_index].end > above:
         run = kv.runs[run_index]
         for holder in range(run.holders if run.start < most else 0):
             copy = kv.copies[copy_index(run, holder, tier)]

@@ -83,6 +83,7 @@ class Settings(Record):
     instances_per_node: int
     stages_in_dram: bool  # else every transfer waits for admission
     keeps_prefixes: bool
+    crosses_nodes: bool
     draft_blocks: int  # that an admitted request holds for its drafts
     to_state: int  # in `copies`, from a copy to its state; 0 for a model without states
 
@@ -107,6 +108,7 @@ def new_kv_manager(
     instances: int,
     blocking_restore: bool = False,
     prefix_caching: bool = True,
+    remote_restores: bool = True,
     tries: int = 1,
 ) -> KvManager:
     layout, block_size = deployment.kv, deployment.kv.block_size
@@ -146,6 +148,7 @@ def new_kv_manager(
         instances_per_node=deployment.instances_per_node,
         stages_in_dram=deployment.dram_blocks > 0 and not blocking_restore,
         keeps_prefixes=prefix_caching,
+        crosses_nodes=remote_restores,
         draft_blocks=layout.draft_blocks,
         to_state=to_state,
     )

@@ -7,9 +7,9 @@ from collections import namedtuple
 from typing import Protocol
 
 from cascade.compiler import compiled, inlined, public_methods
-from cascade.records import NOBODY, RESUMING, TIER_2, Instance
+from cascade.records import NOBODY, RESUMING, TIER_1, TIER_2, Instance
 from cascade.scheduler.heap import ahead_of_two, is_ahead
-from cascade.scheduler.queues import LOADING, PREFILLING, WAITING, Scheduler, Victim, recheck_tier
+from cascade.scheduler.queues import LOADING, PREFILLING, WAITING, Scheduler, Victim, rank_again, recheck_tier
 
 
 class Engine(Protocol):
@@ -31,7 +31,9 @@ class Engine(Protocol):
         """Give it that room and call `start_prefill`; or leave it waiting, if the room is not free yet."""
 
     def free_hbm_tokens(self) -> int: ...
-    def tpot_slack_s(self) -> float: ...
+    def measure_slack(self) -> None:
+        """Set the instance's `tpot_slack_s` and `deadline_slack_s`."""
+
     def note_new_tier(self, index: int) -> None: ...
 
 
@@ -71,7 +73,7 @@ def _next_in_line(scheduler: Scheduler, engine: Engine, instance: Instance) -> i
     queues, first = scheduler.queues[instance.index], NOBODY
     if queues.may_admit:
         # A tier matters only once its request reaches the head, so a long queue costs nothing.
-        while queues.tier1 != NOBODY and _changes_tier(scheduler, engine, queues.tier1):
+        while queues.tier1 != NOBODY and _gives_way(scheduler, engine, queues.tier1, queues.rounds):
             pass
         first = queues.tier2 if queues.tier1 == NOBODY else queues.tier1
     for position in range(instance.prefills):
@@ -102,7 +104,7 @@ def _schedule(scheduler: Scheduler, engine: Engine, instance: Instance, index: i
 @inlined
 def _step_tokens(scheduler: Scheduler, engine: Engine, instance: Instance, first_in_line: int) -> int:
     if scheduler.sizes_chunks:
-        instance.tpot_slack_s = engine.tpot_slack_s()
+        engine.measure_slack()
     tokens = scheduler.hooks.chunk_size(scheduler.requests[first_in_line], instance, scheduler.state)
     return max(1, min(tokens, scheduler.most_step_tokens))
 
@@ -136,6 +138,15 @@ def _recheck_tiers(scheduler: Scheduler, engine: Engine, instance: Instance) -> 
         if status.is_promotable:
             status.next_promotable, queues.promotable = queues.promotable, index
         index = following
+
+
+@inlined
+def _gives_way(scheduler: Scheduler, engine: Engine, first: int, rounds: int) -> bool:
+    request = scheduler.requests[first]
+    may_fall_back = request.rank_can_grow and scheduler.statuses[first].checked_in_round != rounds
+    if _changes_tier(scheduler, engine, first):
+        return True
+    return may_fall_back and request.tier == TIER_1 and rank_again(scheduler, first)
 
 
 @compiled

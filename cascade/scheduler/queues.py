@@ -85,7 +85,7 @@ def new_scheduler(
     most_step_tokens: int = 2**62,
     load_start_tokens: int = 0,
 ) -> Scheduler:
-    batch = (instances, state.max_batch_size)
+    batch, state.instances = (instances, state.max_batch_size), instances
     return Scheduler(
         hooks=hooks,
         state=state,
@@ -224,6 +224,19 @@ def recheck_tier(scheduler: Scheduler, index: int) -> bool:
     _set_rank(scheduler, index)
     if status.phase == WAITING:
         enqueue(scheduler, index)
+    return True
+
+
+@compiled
+def rank_again(scheduler: Scheduler, index: int) -> bool:
+    """For the first in Tier-1. Returns whether it fell back. Since such keys only grow, nobody else need be asked."""
+    request, rank = scheduler.requests[index], scheduler.ranks[index]
+    group, key = scheduler.hooks.order(request, _instance_of(scheduler, index), scheduler.state)
+    if (group, key) <= (rank.group, rank.key):
+        return False
+    _dequeue(scheduler, index)
+    rank.group, rank.key = group, key
+    enqueue(scheduler, index)
     return True
 
 

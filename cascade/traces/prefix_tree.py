@@ -13,6 +13,7 @@ Integers = NDArray[np.int64]
 NO_RUN = -1
 ID_BYTES = 8
 
+_UNUSED = 2**62
 _COMPARED_AT_ONCE = 128  # sequences, so that they stay in the processor's cache
 
 
@@ -80,15 +81,44 @@ class PrefixTree:
             return self.without_runs(len(requests))
         return replace(self, prompt_run=self.prompt_run[requests], answer_run=self.answer_run[requests])
 
+    def redrawn(self, group: Integers, requests: Integers, draw: Integers) -> Self:
+        """These requests, which may repeat. Each `draw` has its own copy of the runs that only one `group` uses."""
+        runs = len(self.parent)
+        if not runs:
+            return self.without_runs(len(requests))
+        is_own = self._least_of_users(group) == -self._least_of_users(-group)
+        is_own, parent = np.append(is_own, False), np.append(self.parent, NO_RUN)  # the spare last entry is NO_RUN's
+
+        def named(original: Integers, by: Integers) -> Integers:
+            return np.where(is_own[original], (1 + by) * runs + original, original)
+
+        ends = [named(last_runs[requests], draw) for last_runs in (self.prompt_run, self.answer_run)]
+        levels = [np.concatenate(ends)]
+        while len(copies := np.unique(levels[-1][levels[-1] >= runs])):
+            levels.append(named(parent[copies % runs], copies // runs - 1))
+        names = np.unique(np.concatenate([np.arange(runs), *levels]).clip(0))
+
+        def numbered(some: Integers) -> Integers:
+            return np.where(some == NO_RUN, NO_RUN, np.searchsorted(names, some))
+
+        parents = numbered(named(parent[names % runs], names // runs - 1))
+        return type(self)(parents, self.end_tokens[names % runs], *map(numbered, ends))
+
+    def reusable_tokens(self) -> Integers:
+        """By request: how much of its prompt an earlier prompt or reply had."""
+        requests = np.arange(len(self.prompt_run))
+        first = self._least_of_users(requests)
+        is_first_in_a_prompt = first == self._least_of_users(requests, of_answers=False)
+        lengths = (self.end_tokens - self.tokens_through(self.parent)) * is_first_in_a_prompt
+        fresh = np.bincount(first.clip(max=len(requests)), lengths, len(requests) + 1)[:-1]
+        return self.tokens_through(self.prompt_run) - fresh.astype(np.int64)
+
     def in_order_of_use(self) -> Self:
         """Only the runs in use, renumbered so that those that requests of one moment use lie close in memory."""
         if not len(self.parent):
             return self
         requests = len(self.prompt_run)
-        first_user = np.full(len(self.parent) + 1, requests)  # the spare last entry is NO_RUN's
-        for last_runs in (self.prompt_run, self.answer_run):
-            np.minimum.at(first_user, last_runs, np.arange(requests))
-        first_user = self._over_subtrees(np.minimum, first_user[:-1])
+        first_user = self._least_of_users(np.arange(requests))
         order = np.argsort(first_user, kind="stable")[: np.count_nonzero(first_user < requests)]
         number = np.full(len(self.parent) + 1, NO_RUN)
         number[order] = np.arange(len(order))
@@ -110,6 +140,13 @@ class PrefixTree:
         )
         repeats = np.maximum(self.visits(last_runs) - 1, 0)
         return int(repeats @ (self.end_tokens - self.tokens_through(self.parent)))
+
+    def _least_of_users(self, by_request: Integers, *, of_answers: bool = True) -> Integers:
+        """For each run, the least value of the requests that use it."""
+        least = np.full(len(self.parent) + 1, _UNUSED)  # the spare last entry is NO_RUN's
+        for last_runs in (self.prompt_run, self.answer_run)[: 1 + of_answers]:
+            np.minimum.at(least, last_runs, by_request)
+        return self._over_subtrees(np.minimum, least[:-1])
 
     def _over_subtrees(self, combine: np.ufunc, values: Integers) -> Integers:
         """Each run's value, combined with those of all the runs below it. Every round reaches twice as far."""

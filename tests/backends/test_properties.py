@@ -33,7 +33,6 @@ from cascade.compiler import by_reference, new_table
 from cascade.kv.state import HBM
 from cascade.records import NOBODY, UNPLACED, Instance, PolicyState, Request
 from cascade.scheduler import heap, queues
-from cascade.scheduler.policies.qoserve import LARGEST_CHUNK
 from cascade.traces.prefix_tree import NO_RUN
 
 pytestmark = ignoring_caveats
@@ -76,7 +75,7 @@ def check_integrity(cluster):
     # A link that has carried more than its speed allows would have been busy for longer than has passed.
     assert (kv.links["busy_s"] <= np.maximum(kv.links["free_at_s"], now_s) + 1e-9).all()
     scheduler = cluster.scheduler
-    most_step_tokens = max(LARGEST_CHUNK * scheduler.sizes_chunks, scheduler.state.chunk_size)
+    most_step_tokens = max(2552 * scheduler.sizes_chunks, scheduler.state.chunk_size)
     for instance, its_queues in zip(cluster.instances, scheduler.queues, strict=True):
         chunks = cluster.requests["chunk_tokens"][scheduler.chunks[instance.index, : its_queues.chunks]]
         assert instance.decodes + instance.prefills <= scheduler.state.max_batch_size

@@ -39,8 +39,9 @@ MUST_OCCUR = {
     "cascade-literal": EVERY_POLICY | TIERED | BUDGETED,
     "edf-demote": EVERY_POLICY | REVIEWED,
     "shed": EVERY_POLICY | {"shed for the queue", "shed for the restore", "shed for a slot", "overbooked"},
-    "qoserve": EVERY_POLICY | REVIEWED | CHUNKED,
-    "vtc": EVERY_POLICY | {"tenant passed another", "counter lifted"},
+    "qoserve": EVERY_POLICY | TIERED | CHUNKED | {"demotion", "late, but started", "credit for an early first token"},
+    "vtc": EVERY_POLICY | {"tenant passed another", "counter lifted", "charged while it waited"},
+    "scorpio": EVERY_POLICY | {"demotion", "turn on credit", "kept out for TPOT"},
     "cascade-plus": EVERY_POLICY | REVIEWED | BUDGETED | CHUNKED | PLUS,
 }
 

@@ -150,7 +150,7 @@ def test_settings_that_cannot_work_name_their_remedy(fields, message):
         ({**TWO, "think_s": [0, 0, 7200, 1, 1]}, {"concurrency": 2}, "2.0 hours.*max_gap_s"),
         ({**TWO, "inputs": [9, 9, 9, 9, 900]}, {"concurrency": 2, "run_s": 5}, "early turns.*Lengthen run_s"),
         ({**TWO, "inputs": [9, 9, 9, 9, 900]}, {"max_model_len": 500}, "20% .* ends its session.*--max-model-len 910"),
-        ({**TWO, "inputs": [9, 9, 9, 9, 900]}, {"hbm_kv_tokens": 512}, "HBM allows.*tensor_parallel"),
+        ({**TWO, "inputs": [9, 9, 9, 9, 900]}, {"hbm_kv_tokens": 512}, "HBM allows.*Raise hbm_kv_tokens"),
         (
             {"sent_s": [0, 300], "sessions": [0, 1]},
             {"arrivals": "open", "load": 20, "slo": {"default": {"ttft_s": 2}}},

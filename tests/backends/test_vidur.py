@@ -62,7 +62,7 @@ def test_the_backends_agree_on_every_request_of_cases_that_are_short_of_everythi
 
 @needs_vidur
 def test_the_backends_agree_on_sessions_and_on_clients_that_give_up(tmp_path):
-    cases = [random_case_with_clients(seed, policy, tmp_path)[1] for seed, policy in enumerate(2 * POLICIES, 500)]
+    cases = [random_case_with_clients(seed, policy, tmp_path)[1] for seed, policy in enumerate(3 * POLICIES, 500)]
     summaries = [check_agreement(scenario).summary for scenario in cases]
     for count in ("timed_out", "retries", "wasted_tokens"):
         assert sum(summary[count] > 0 for summary in summaries) >= 5

@@ -17,6 +17,8 @@ from cascade.figures.pages import write_index
 from cascade.live.config import load_config
 
 RELEASE = yaml.safe_load(Path(__file__).with_name("release.yaml").read_text(encoding="utf-8"))
+# In the release, these departed from their sources.
+CORRECTED = ("shed", "qoserve", "vtc")
 
 
 def losses(released, present, place=""):
@@ -51,7 +53,7 @@ def test_the_released_outputs_remain(part, tmp_path):
 def test_every_policy_gives_the_results_of_the_release(scenario, request):
     if scenario == "mooncake":
         request.getfixturevalue("reference_data")
-    released = RELEASE["results"][scenario]
+    released = {policy: result for policy, result in RELEASE["results"][scenario].items() if policy not in CORRECTED}
     expected = {policy: [counts, pytest.approx(times_s, rel=1e-11)] for policy, (counts, times_s) in released.items()}
     assert public_surface.results(scenario, released, default_router="prefix-aware") == expected
 

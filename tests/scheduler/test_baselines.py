@@ -40,15 +40,61 @@ def test_a_prompt_that_never_fits_is_rejected_but_not_shed(play):
     assert (summary["rejected"], summary["shed"]) == (1, 0)
 
 
-@pytest.mark.parametrize(("later_s", "order"), [(0.5, [1, 0]), (3, [0, 1])])
+@pytest.mark.parametrize(("later_s", "order"), [(15, [1, 0]), (25, [0, 1])])
 def test_qoserve_lets_a_short_prompt_pass_only_if_its_deadline_is_not_much_later(play, later_s, order):
-    """The long prompt's 0.3 s more of prefill count four times."""
+    """The long prompt's 0.3 s more of prefill count 68 times."""
     slo = {"long": {"ttft_s": 5}, "short": {"ttft_s": 5 + later_s}}
     assert first_token_order(play((0, 8000, 1, "long"), (0, 300, 1, "short"), policy="qoserve", slo=slo)) == order
 
 
-@pytest.mark.parametrize("policy", ["qoserve", "cascade-plus"])
-def test_steps_grow_as_far_as_the_decodes_can_bear(play, policy):
+def test_shed_turns_a_request_away_only_if_every_instance_would(play):
+    """The first instance's decodes fill its slots, though it has the least to prefill."""
+    rows = [(0, 50, 3000), (0, 8000, 1), (0.1, 50, 3000), (0.2, 50, 1)]
+    settings = {"policy": "shed", "slo": targets(5), "max_batch_size": 1, "instances": 2}
+    assert play(*rows, **settings).summary["shed"] == 0
+    assert play(*rows, **settings, router="prefix-aware").summary["shed"] == 1
+
+
+def test_under_qoserve_an_early_first_token_is_credit_for_larger_steps(play):
+    def decode_s(ttft_s):
+        slo = {"early": {"ttft_s": ttft_s, "tpot_s": 0.015}, "long": {"ttft_s": 9}}
+        return play((0, 10, 12, "early"), (0.02, 30_000, 1, "long"), policy="qoserve", slo=slo).requests["tpot_s"][0]
+
+    assert decode_s(0.001) <= 0.015 < 0.05 < decode_s(9)
+
+
+@pytest.mark.parametrize(("policy", "is_demoted"), [("qoserve", False), ("edf-demote", True)])
+def test_qoserve_never_relegates_a_request_that_has_started(play, policy, is_demoted):
+    slo = {"long": {"ttft_s": 0.4}, "short": {"ttft_s": 0.2}}
+    rows = [(0, 8000, 1, "long"), *((0.02 * at, 1200, 1, "short") for at in range(1, 12))]
+    requests = play(*rows, policy=policy, slo=slo).requests
+    assert (requests["met_slo"][0], requests["was_in_tier2"][0]) == (False, is_demoted)
+
+
+def test_scorpio_admits_fewer_once_it_has_learnt_that_outputs_are_long(play):
+    def most_at_once(first_output):
+        rows = [(0, 100, first_output), *[(100, 100, 200)] * 128]
+        requests = play(*rows, policy="scorpio", slo=targets(60, 0.012), chunk_size=16_384).requests[1:]
+        return (requests["arrival_s"] + requests["ttft_s"] < requests["end_s"].min()).sum()
+
+    assert 1 < most_at_once(12_000) < 0.8 * most_at_once(2)
+
+
+def test_vtc_charges_output_while_it_is_generated():
+    """The wordy tenant's second prompt came first, but its decode has passed the other's counter by its turn."""
+    rows = [
+        (0.0, 100, 900, "wordy"),
+        (0.0, 100, 300, "third"),
+        (0.1, 100, 1, "wordy"),
+        (0.2, 400, 1, "terse"),
+        (0.3, 100, 1, "terse"),
+    ]
+    assert first_token_order(with_tenants("vtc", *rows, max_batch_size=2)) == [0, 1, 3, 4, 2]
+
+
+def test_steps_grow_as_far_as_the_decodes_can_bear(play):
+    policy = "cascade-plus"
+
     def beside_a_decode(policy, tpot_s):
         return play((0, 10, 12), (0.02, 30_000, 1), policy=policy, slo=targets(9, tpot_s)).requests
 

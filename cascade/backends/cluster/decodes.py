@@ -71,14 +71,16 @@ def stop_decoding(cluster: Cluster, request: Request, instance: Instance) -> int
 
 
 @compiled
-def tpot_slack_s(cluster: Cluster, instance: Instance) -> float:
-    due_s, position = math.inf, cluster.workers[instance.index].position
+def measure_slack(cluster: Cluster, instance: Instance) -> None:
+    due_s, with_credit_s, position = math.inf, math.inf, cluster.workers[instance.index].position
     for slot in range(instance.decodes):
         decode = cluster.decodes[instance.index, slot]
         request, first_token_s = cluster.requests[decode.request], cluster.ledgers[decode.request].first_token_s
         generated_tokens = decode.context_offset + position - request.input_tokens + 1
-        due_s = min(due_s, next_token_due_s(first_token_s, generated_tokens, request.tpot_target_s))
-    return due_s - instance.now_s
+        own_s = next_token_due_s(first_token_s, generated_tokens, request.tpot_target_s)
+        due_s = min(due_s, own_s)
+        with_credit_s = min(with_credit_s, own_s + max(0.0, request.deadline_s - first_token_s))
+    instance.tpot_slack_s, instance.deadline_slack_s = due_s - instance.now_s, with_credit_s - instance.now_s
 
 
 @compiled

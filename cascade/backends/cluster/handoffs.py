@@ -3,7 +3,7 @@
 import math
 
 from cascade.backends.cluster.bookkeeping import charge_wait, note
-from cascade.backends.cluster.decodes import tpot_slack_s
+from cascade.backends.cluster.decodes import measure_slack
 from cascade.backends.cluster.restores import await_timer
 from cascade.backends.cluster.state import (
     AWAITS_ROOM,
@@ -49,7 +49,7 @@ def choose_pool(pools: Pools, request: Request, sender: int, offer: Offer) -> in
         remote_s = max(backlog_s(remote, state, ahead_tokens), restore_s(offer, offer.hit_tokens))
         remote_s += estimate_s(request, remote, state, offer.hit_tokens) + handoff_s
         local.now_s, local.free_hbm_tokens = decode.clock.now_s, free_tokens(decode.kv, local.index)
-        local.tpot_slack_s = tpot_slack_s(decode, local)
+        measure_slack(decode, local)
         if decode.scheduler.hooks.local_prefill(request, local, decode.scheduler.state, remote_s):
             return local.index
     request.handoff_s = handoff_s

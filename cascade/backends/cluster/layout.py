@@ -68,6 +68,7 @@ def _new_pool(experiment: Experiment, role: int, hooks: Hooks, shared: dict[str,
         instances=ranks,
         blocking_restore=scenario.blocking_restore,
         prefix_caching=scenario.prefix_caching,
+        remote_restores=scenario.remote_restores,
         tries=scenario.retries + 1,
     )
     return Cluster(

@@ -100,8 +100,8 @@ class SimulatedEngine(NamedTuple):
     def free_hbm_tokens(self) -> int:
         return free_tokens(self.cluster.kv, self.instance.index)
 
-    def tpot_slack_s(self) -> float:
-        return decodes.tpot_slack_s(self.cluster, self.instance)
+    def measure_slack(self) -> None:
+        decodes.measure_slack(self.cluster, self.instance)
 
     def note_new_tier(self, index: int) -> None:
         request = self.cluster.requests[index]

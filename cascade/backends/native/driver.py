@@ -27,6 +27,7 @@ _COMPILING = threading.Lock()
 
 def run(experiment: Experiment, report: Progress, watcher: Watcher | None = None) -> Outcomes:
     """`report` is called many times a second, and stops the run by raising."""
+    _ = experiment.hooks  # loading the compiled policy is start-up, and no part of the engine's time
     began_cpu_s = time.thread_time()
     pools = watcher.prepare(new_pools(experiment)) if watcher else new_pools(experiment)
     alarms, clock = new_alarms(pools), pools.decode.clock

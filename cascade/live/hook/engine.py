@@ -111,13 +111,14 @@ class VllmEngine:
     def free_hbm_tokens(self) -> int:
         return self._blocks * int(self._vllm.block_size)
 
-    def tpot_slack_s(self) -> float:
+    def measure_slack(self) -> None:
         """Tokens in flight are not counted, which errs towards a shorter step."""
-        due_s = (
-            next_token_due_s(one.first_token_s, one.request.num_output_tokens, one.tpot_target_s)
-            for one in self._decoding
-        )
-        return min(due_s, default=math.inf) - self._roster.now_s
+        due_s = with_credit_s = math.inf
+        for one in self._decoding:
+            own_s = next_token_due_s(one.first_token_s, one.request.num_output_tokens, one.tpot_target_s)
+            due_s = min(due_s, own_s)
+            with_credit_s = min(with_credit_s, own_s + max(0.0, one.deadline_s - one.first_token_s))
+        self._roster.set_slack(due_s, with_credit_s)
 
     def note_new_tier(self, index: int) -> None:
         self._observer.moved(self._roster[index])

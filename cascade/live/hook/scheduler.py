@@ -106,6 +106,7 @@ class CascadeScheduler(AsyncScheduler):  # type: ignore[misc]
 
     def update_from_output(self, *args: Any, **kwargs: Any) -> Any:
         self._roster.set_time(now_s := time.monotonic())
+        self._roster.count_step()
         outputs = super().update_from_output(*args, **kwargs)
         planned_s, prefills = self._in_flight.popleft()
         step_s, self._last_step_ended_s = now_s - max(planned_s, self._last_step_ended_s), now_s
@@ -116,6 +117,8 @@ class CascadeScheduler(AsyncScheduler):  # type: ignore[misc]
                 if ticket.generated_tokens:
                     ticket.first_token_s = now_s
                     self._observer.answered(ticket)
+                    if not ticket.has_ended:
+                        self._roster.tell_policy(ticket)
         self._knows_load = False
         return outputs
 
@@ -140,7 +143,7 @@ class CascadeScheduler(AsyncScheduler):  # type: ignore[misc]
             if request.status in (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR):
                 self._roster.set_time(time.monotonic())
                 self._observer.aborted(ticket)
-            self._roster.tell_policy_of_end(ticket)
+            self._roster.tell_policy(ticket)
         return super()._free_request(request, *args, **kwargs)
 
     def _decoding(self) -> Iterator[Ticket]:

@@ -6,6 +6,7 @@ from vllm.v1.core.sched.request_queue import RequestQueue
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from cascade.backends.experiment import policy_state
+from cascade.catalog import LEAST_LIVE_CHUNK
 from cascade.errors import CascadeError
 from cascade.live.config import Config
 from cascade.live.hook.engine import VllmEngine
@@ -17,9 +18,9 @@ from cascade.live.seams import check_seams, check_uses, moved, warn_if_untested
 from cascade.models.sources import load_model
 from cascade.profiles.deployment import deploy
 from cascade.scenario import Scenario
+from cascade.scheduler.chunks import LARGEST_CHUNK
 from cascade.scheduler.policies import compiled_hooks
 from cascade.scheduler.policies.fcfs import fixed_chunk
-from cascade.scheduler.policies.qoserve import LARGEST_CHUNK
 
 _METHODS = {
     "add_request": "request",
@@ -108,7 +109,7 @@ def _least_chunk(vllm: Any) -> int:
     """For a policy that sizes its steps. vLLM's own limit is then the most, and the policy counts on reaching it."""
     if vllm.max_num_scheduled_tokens < LARGEST_CHUNK:
         raise CascadeError(f"This policy sizes its own steps. Set --max-num-batched-tokens to {LARGEST_CHUNK} or more.")
-    return int(max(Scenario.model_fields["chunk_size"].default, vllm.max_num_active_reqs))
+    return int(max(LEAST_LIVE_CHUNK, vllm.max_num_active_reqs))
 
 
 def _check_queues(vllm: Any) -> None:

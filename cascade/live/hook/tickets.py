@@ -109,6 +109,13 @@ class Roster:
         self._instance["decodes"][0] = len(decode_contexts)
         self._instance["decode_context_tokens"][0] = sum(decode_contexts)
 
+    def set_slack(self, due_s: float, with_credit_s: float) -> None:
+        self._instance["tpot_slack_s"][0] = due_s - self.now_s
+        self._instance["deadline_slack_s"][0] = with_credit_s - self.now_s
+
+    def count_step(self) -> None:
+        self._instance["steps"][0] += 1
+
     def started(self) -> list[Ticket]:
         """Admitted, and still to be prefilled."""
         return [self._tickets[index] for index in self._prefills[: self._instance["prefills"][0]].tolist()]
@@ -153,7 +160,7 @@ class Roster:
         self._state.block_size = block_size
         return limit
 
-    def tell_policy_of_end(self, ticket: Ticket) -> None:
+    def tell_policy(self, ticket: Ticket) -> None:
         ticket.generated_tokens = ticket.request.num_output_tokens
         self._hooks.after_step(self.scheduler.requests[ticket.index], self._instance_record, self._state)
 

@@ -6,9 +6,11 @@ from cascade.compiler import compiled
 from cascade.estimator import chunked_s, step_s
 from cascade.records import POLICY_MEMORY, TIER_1, TIER_2, UNPLACED, Instance, PolicyState, Request
 from cascade.scheduler.budget import budget_left_s
+from cascade.scheduler.chunks import LARGEST_CHUNK, largest_step_tokens
+from cascade.scheduler.outputs import learn_output
 from cascade.scheduler.policies import cascade
-from cascade.scheduler.policies.qoserve import LARGEST_CHUNK, within_tpot_slack
 
+_USABLE_SLACK = 0.9  # the prefills that follow in the step may have longer contexts
 _TIER2_CEILING = 0.6  # of the batch slots, and of HBM
 _FULL_INSTANCE_TOKENS = 32_000  # the prefill that a request would rather wait behind than join a full instance
 
@@ -16,7 +18,6 @@ _EXPENDABLE_SHARE = 0.13  # of each length
 _ESTIMATE_WEIGHT = 0.5  # in the order; at 1, a long prompt starts sooner than its larger chunks need
 _BUCKETS_AN_OCTAVE = 4
 _LEARNING_RATE = 0.05
-_REMEMBERED_OUTPUTS = 500
 _GOLDEN_RATIO = 0.6180339887
 
 # The policy's memory: a threshold of cost for each bucket of length, then each class's mean output and its count.
@@ -36,7 +37,7 @@ def by_backlog_and_room(request: Request, instance: Instance, state: PolicyState
 @compiled
 def chunk_within_tpot(request: Request, instance: Instance, state: PolicyState) -> int:
     """Nor longer than a TPOT target, however much slack there is: an urgent arrival must wait for the step to end."""
-    return within_tpot_slack(request, instance, state, min(instance.tpot_slack_s, request.tpot_target_s))
+    return _within_slack(request, instance, state, min(instance.tpot_slack_s, request.tpot_target_s))
 
 
 @compiled
@@ -72,17 +73,18 @@ def expendable_last(request: Request, instance: Instance, state: PolicyState) ->
 
 @compiled
 def learn_outputs(request: Request, instance: Instance, state: PolicyState) -> None:
-    """From requests that have ended, as any server can."""
-    if request.has_ended and request.generated_tokens:
-        mean = _mean_output_at(request)
-        state.memory[mean + 1] = min(state.memory[mean + 1] + 1, _REMEMBERED_OUTPUTS)
-        state.memory[mean] += (request.generated_tokens - state.memory[mean]) / state.memory[mean + 1]
+    learn_output(request, state, _mean_output_at(request))
+
+
+@compiled
+def _within_slack(request: Request, instance: Instance, state: PolicyState, slack_s: float) -> int:
+    return largest_step_tokens(request, instance, state, _USABLE_SLACK * slack_s, state.chunk_size, LARGEST_CHUNK)
 
 
 @compiled
 def _at_best_s(request: Request, instance: Instance, state: PolicyState) -> float:
     """The rest of its prefill, in the largest chunks that the decodes could bear step after step."""
-    chunk_size = within_tpot_slack(request, instance, state, request.tpot_target_s)
+    chunk_size = _within_slack(request, instance, state, request.tpot_target_s)
     tokens, reused_tokens = request.prefill_tokens, request.computed_tokens
     return chunked_s(state, chunk_size, tokens, reused_tokens, instance.decodes, instance.decode_context_tokens)
 

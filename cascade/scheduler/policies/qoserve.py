@@ -1,14 +1,16 @@
-"""`qoserve`: QoServe's hybrid priority, its demotion, and chunks as large as the decodes' slack allows."""
+"""`qoserve`: QoServe's hybrid priority, its eager relegation, and chunks as large as the decodes' slack allows."""
 
 from cascade.compiler import compiled
-from cascade.estimator import actual_load_s, chunk_pairs, step_s
-from cascade.records import Instance, PolicyState, Request
+from cascade.estimator import actual_load_s
+from cascade.records import TIER_1, TIER_2, Instance, PolicyState, Request
+from cascade.scheduler.budget import actual_slack_s
+from cascade.scheduler.chunks import largest_step_tokens
 from cascade.scheduler.policies import edf_demote
 
-LARGEST_CHUNK = 2048  # past this, a token costs hardly less
-_USABLE_SLACK = 0.9  # the prefills that follow in the step may have longer contexts
-# QoServe's α, as seconds of priority for each second of prefill that is left.
-_LENGTH_WEIGHT = 4.0
+# These are the authors' own. Their α is 8 ms for each token that is left, at 8,500 tokens a second.
+_LEAST_CHUNK, _MOST_CHUNK = 128, 2552
+_STEP_MARGIN = 1.2
+_LENGTH_WEIGHT = 68.0
 
 
 @compiled
@@ -18,23 +20,18 @@ def hybrid_priority(request: Request, instance: Instance, state: PolicyState) ->
 
 
 @compiled
-def slack_driven_chunk(request: Request, instance: Instance, state: PolicyState) -> int:
-    return within_tpot_slack(request, instance, state, instance.tpot_slack_s)
+def relegate_eagerly(request: Request, instance: Instance, state: PolicyState) -> int:
+    """For good, and never once it has started."""
+    if request.is_admitted or request.tier == TIER_2:
+        return request.tier
+    return TIER_2 if actual_slack_s(request, instance, state) < 0 else TIER_1
 
 
 @compiled
-def within_tpot_slack(request: Request, instance: Instance, state: PolicyState, slack_s: float) -> int:
-    """The largest step of this request's prefill that fits in the slack, but never less than the scenario's chunk."""
-    fits, too_large = state.chunk_size, LARGEST_CHUNK + 1
-    while too_large - fits > 1:
-        size = (fits + too_large) // 2
-        tokens = size - instance.decodes * state.decode_tokens
-        pairs = chunk_pairs(state, request.computed_tokens, tokens)
-        if step_s(state, instance.decodes, instance.decode_context_tokens, tokens, pairs) <= _USABLE_SLACK * slack_s:
-            fits = size
-        else:
-            too_large = size
-    return fits
+def slack_driven_chunk(request: Request, instance: Instance, state: PolicyState) -> int:
+    """A larger `chunk_size` raises the authors' limit, which they chose for an A100."""
+    seconds, most = instance.deadline_slack_s / _STEP_MARGIN, max(_MOST_CHUNK, state.chunk_size)
+    return largest_step_tokens(request, instance, state, seconds, _LEAST_CHUNK, most)
 
 
-POLICY = edf_demote.POLICY.replace(order=hybrid_priority, chunk_size=slack_driven_chunk)
+POLICY = edf_demote.POLICY.replace(order=hybrid_priority, tier=relegate_eagerly, chunk_size=slack_driven_chunk)

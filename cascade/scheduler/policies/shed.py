@@ -1,4 +1,4 @@
-"""`shed`: first come, first served, with Mooncake's early rejection of requests that would miss."""
+"""`shed`: first come, first served, with Mooncake's routing and its early rejection of requests that would miss."""
 
 from cascade.compiler import compiled
 from cascade.estimator import actual_load_s, backlog_s
@@ -11,12 +11,24 @@ _SHED_OVERBOOKING = 1.02
 
 
 @compiled
+def lowest_ttft(request: Request, instance: Instance, state: PolicyState) -> tuple[float, float]:
+    """Among the instances with room to decode, so that a request is turned away only if none would do."""
+    ttft_s = backlog_s(instance, state, instance.pending_tokens)
+    ttft_s += actual_load_s(request, instance, state, instance.hbm_hit_tokens)
+    return 0.0 if _has_slot(instance, state) else 1.0, ttft_s
+
+
+@compiled
 def reject_early(request: Request, instance: Instance, state: PolicyState, offer: Offer) -> bool:
     """Mooncake's two tests: the predicted TTFT is within the target, and the decodes will have room for it."""
     wait_s = max(backlog_s(instance, state, instance.pending_tokens), restore_s(offer, offer.hit_tokens))
     ttft_s = wait_s + actual_load_s(request, instance, state, offer.hit_tokens) + request.handoff_s
-    has_slot = instance.unfinished_requests < _SHED_OVERBOOKING * state.max_batch_size
-    return has_slot and ttft_s <= request.deadline_s - request.arrival_s
+    return _has_slot(instance, state) and ttft_s <= request.deadline_s - request.arrival_s
 
 
-POLICY = Policy(accept=reject_early)
+@compiled
+def _has_slot(instance: Instance, state: PolicyState) -> bool:
+    return instance.unfinished_requests < _SHED_OVERBOOKING * state.max_batch_size
+
+
+POLICY = Policy(route=lowest_ttft, accept=reject_early)
