@@ -20,7 +20,9 @@ from cascade.catalog import BUILT_IN_POLICIES
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 RELEASE = "d7674d0"
-ALL_POLICIES = [word for policy in BUILT_IN_POLICIES for word in ("--policy", policy)]
+# The others are newer than the release, or were corrected after it.
+POLICIES = [name for name in BUILT_IN_POLICIES if name not in ("shed", "qoserve", "vtc", "scorpio")]
+ALL_POLICIES = [word for policy in POLICIES for word in ("--policy", policy)]
 
 
 class Version(NamedTuple):
@@ -44,7 +46,7 @@ class Version(NamedTuple):
 
     def requests(self, *arguments: object) -> Iterator[pl.DataFrame]:
         self.run(*arguments, *ALL_POLICIES, *self.papers_router, "--out", self.scratch / "results")
-        return (pl.read_parquet(self.scratch / "results" / name / "requests.parquet") for name in BUILT_IN_POLICIES)
+        return (pl.read_parquet(self.scratch / "results" / name / "requests.parquet") for name in POLICIES)
 
 
 def check_out(revision: str, folder: Path) -> Path:

@@ -1,10 +1,13 @@
 from . import charts as charts
 from . import live as live
 from . import widgets as widgets
+from .commands.reading import from_vllm as from_vllm
 from .errors import CascadeError as CascadeError
 from .errors import CascadeWarning as CascadeWarning
 from .figures.figure import Figure as Figure
 from .runs.capacity import capacity as capacity
+from .runs.exporting import export as export
+from .runs.planning.answers import plan as plan
 from .runs.simulation import Comparison as Comparison
 from .runs.simulation import Result as Result
 from .runs.simulation import compare as compare
@@ -18,6 +21,5 @@ from .scheduler.policies import get_policy as get_policy
 from .scheduler.policies import register_policy as register_policy
 from .traces.loading import load_trace as load_trace
 from .traces.trace import Trace as Trace
-from .vllm_command import from_vllm as from_vllm
 
 __version__: str

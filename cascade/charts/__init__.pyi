@@ -1,3 +1,4 @@
+from .plan_page import cost_against_latency as cost_against_latency
 from .rendering import enable_offline as enable_offline
 from .result_charts import attainment as attainment
 from .result_charts import ttft_distribution as ttft_distribution

@@ -1,17 +1,30 @@
 """The table of a capacity search."""
 
+from collections.abc import Callable
 from typing import Any
 
 from cascade.charts.labels import (
     assumptions,
     cluster_name,
+    duration,
+    latency_label,
+    percent,
     prefill_pool_lines,
+    rule_sentence,
     settings_label,
     sized_cluster,
+    targets_note,
     trace_name,
 )
 from cascade.charts.tables import Page, Row
-from cascade.result import ANSWERS, CapacityRecord
+from cascade.result import ANSWERS, LATENCIES, CapacityRecord
+
+_SETTINGS = {
+    "chunk_size": "Tuned chunk size",
+    "prefill_chunk_size": "  of the prefill pool",
+    "max_batch_size": "Tuned batch size",
+    "router": "Tuned router",
+}
 
 
 def searched_name(plan: CapacityRecord) -> str:
@@ -22,33 +35,46 @@ def searched_name(plan: CapacityRecord) -> str:
 
 def page_of_capacity(plan: CapacityRecord) -> Page:
     scenario, provenance, policies = plan.scenario, plan.provenance, plan.table.to_dicts()
-    name, form = ANSWERS[plan.find], "{:.3g}" if plan.find == "load" else "{:,}"
+    name, form = ANSWERS[plan.find], "{:.3g}".format if plan.find == "load" else "{:,.0f}".format
     fewest = "Fewest decode instances" if scenario.prefill_instances else "Fewest instances"
-    label = {"load": "Fair capacity, load", "instances": fewest}.get(plan.find, searched_name(plan))
+    label = {"load": f"{plan.rule.capitalize()} capacity, load", "instances": fewest}.get(
+        plan.find, searched_name(plan)
+    )
 
-    def row(label: str, key: str, pattern: str) -> list[Row]:
-        cells = ["–" if policy[key] is None else pattern.format(policy[key]) for policy in policies]
+    def row(label: str, key: str, show: Callable[[Any], str]) -> list[Row]:
+        cells = ["–" if policy[key] is None else show(policy[key]) for policy in policies]
         return [Row(label, cells)] if key == name or set(cells) != {"–"} else []
 
-    def spread(policy: dict[str, Any]) -> str:
-        return (
-            "–" if policy[name] is None else " to ".join(form.format(policy[f"{name}_{end}"]) for end in ("min", "max"))
-        )
+    def span(label: str, *ends: str) -> list[Row]:
+        pairs = [[policy[f"{name}_{end}"] for end in ends] for policy in policies]
+        cells = ["–" if None in pair else " to ".join(map(form, pair)) for pair in pairs]
+        return [Row(label, cells)] if set(cells) != {"–"} else []
 
-    seeds = policies[0]["seeds"]
+    def setting(key: str) -> Row:
+        values = (policy["settings"][key] or "its own" for policy in policies)
+        return Row(_SETTINGS[key], [value if isinstance(value, str) else f"{value:,}" for value in values])
+
+    seeds = plan.table["seeds"].to_numpy().max()
     sections = [
         [
             *row(label, name, form),
-            *([Row(f"  over {seeds} seeds", list(map(spread, policies)))] if seeds > 1 else []),
-            *row("  requests a second", "qps", "{:,.1f}"),
-            *row("  lost", "lost_rate", "{:.1%}"),
-            *row("  limited by", "limited_by", "{}"),
+            *span(
+                f"  with {seeds - 1} resamples" if "resampled" in provenance else f"  over {seeds} seeds", "min", "max"
+            ),
+            *span("  95% interval", "low", "high"),
+            *row("  requests a second", "qps", "{:,.1f}".format),
+            *row("  limited by", "limited_by", str),
         ],
         [
-            *row("GPUs", "gpus", "{:,}"),
-            *row("GPU-hours for this traffic", "gpu_hours", "{:,.2f}"),
-            *row("  cost", "cost", "{:,.2f}"),
-            *row("  for a million good tokens", "cost_per_million_tokens", "{:.3g}"),
+            *(each for key in LATENCIES for each in row(latency_label(key), key, duration)),
+            *row("Lost", "lost_rate", percent),
+        ],
+        list(map(setting, policies[0]["settings"] or ())),
+        [
+            *row("GPUs", "gpus", "{:,}".format),
+            *row("GPU-hours for this traffic", "gpu_hours", "{:,.2f}".format),
+            *row("  cost", "cost", "{:,.2f}".format),
+            *row("  for a million good tokens", "cost_per_million_tokens", "{:.3g}".format),
         ],
     ]
     cluster = (cluster_name if plan.find == "instances" else sized_cluster)(scenario, provenance)
@@ -56,10 +82,9 @@ def page_of_capacity(plan: CapacityRecord) -> Page:
         trace_name(provenance["trace"], provenance["stand_in"], scenario),
         cluster + settings_label(scenario, provenance),
         *prefill_pool_lines(scenario, provenance),
-        f"A run passes if {100 * plan.thresholds.overall:.4g}% of all requests meet their SLO, "
-        f"and {100 * plan.thresholds.by_length:.4g}% in every bin of input length.",
+        rule_sentence(plan.rule, plan.thresholds),
     ]
-    return Page(heading, [policy["policy"] for policy in policies], sections, _notes(plan))
+    return Page(heading, [policy["policy"] for policy in policies], list(filter(None, sections)), _notes(plan))
 
 
 def _notes(plan: CapacityRecord) -> list[str]:
@@ -68,6 +93,14 @@ def _notes(plan: CapacityRecord) -> list[str]:
     for policy, problem in plan.table.drop_nulls("problem").select("policy", "problem").iter_rows():
         sufferers.setdefault(problem.removesuffix(plan.provenance.get("long_prompts", "")).strip(), []).append(policy)
     notes = [f"{', '.join(policies)}: {problem}" for problem, policies in sufferers.items() if problem]
+    notes += [plan.provenance["fails_service_rule"]] if "fails_service_rule" in plan.provenance else []
+    notes.append(targets_note(plan.provenance))
+    if held := plan.provenance.get("held"):
+        notes.append(f"Not tuned, because the scenario sets them: {', '.join(held)}.")
+    if "resampled" in plan.provenance:
+        notes.append(
+            "The answer is for the trace as recorded. Its interval comes from resamples; more seeds sharpen it."
+        )
     if "load_is_qps" in plan.provenance:
         notes.append("The trace has no start times, so they are drawn, and a load of 1 is one request a second.")
     if plan.scenario.prefill_pool.hardware != plan.scenario.hardware and plan.table["cost"].is_not_null().any():

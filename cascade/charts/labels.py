@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from cascade.errors import printable
-from cascade.result import CAVEATS, RunRecord
+from cascade.result import CAVEATS, MOST_LOST, RuleName, RunRecord, Thresholds
 from cascade.scenario import Scenario
 from cascade.traces.sessions import DECODE_TOKENS_PER_S, PREFILL_TOKENS_PER_S
 
@@ -31,6 +31,11 @@ def duration(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds < 999.5 else f"{seconds:,.0f} s"
 
 
+def latency_label(key: str) -> str:
+    metric, rank, _ = key.split("_")
+    return f"{metric.upper()}, {rank}"
+
+
 STAND_IN = "synthetic trace"
 MOST_CLASSES = 8  # that are listed
 
@@ -43,6 +48,7 @@ def trace_name(name: str, is_stand_in: bool, scenario: Scenario) -> str:
     changes = {
         f"from {scenario.start_s:g} s": scenario.start_s > 0,
         f"{100 * scenario.sample:g}% sample": scenario.sample < 1,
+        f"resampled with seed {scenario.seed}": scenario.resample,
         f"lengths × {scenario.length_scale:g}": scenario.length_scale != 1,
     }
     return ", ".join([short_name(name, is_stand_in), *(change for change, is_made in changes.items() if is_made)])
@@ -103,6 +109,25 @@ def targets_note(provenance: dict[str, Any]) -> str:
         f"{name} {duration(slo['ttft_s'])} and {duration(slo['tpot_s'])}" for name, slo in provenance["slo"].items()
     ]
     return f"TTFT and TPOT targets: {'; '.join(targets[:MOST_CLASSES])}."
+
+
+def rule_sentence(rule: RuleName, thresholds: Thresholds) -> str:
+    overall, by_length = (f"{100 * share:.4g}%" for share in thresholds)
+    if rule == "fair":
+        return f"The fair rule: {overall} of all requests meet their SLO, and {by_length} in every bin of input length."
+    return (
+        f"The service rule: {overall} of every class meet their SLO, {by_length} in every bin of input length, and at "
+        f"most {MOST_LOST:.0%} of requests are lost."
+    )
+
+
+def growing_queue(summary: dict[str, Any]) -> str | None:
+    if not (growth := summary.get("queue_growth_per_s")):
+        return None
+    return (
+        f"The queue is still growing when the trace ends, by {max(1, 60 * growth):,.0f} requests a minute. It drains "
+        "only because arrivals stop, so longer traffic at this rate would fare worse."
+    )
 
 
 def deployment_label(result: RunRecord) -> str:

@@ -35,6 +35,10 @@ def as_svg(spec: Specification) -> bytes:
     return _svg(json.dumps(spec)).encode()
 
 
+def as_pdf(spec: Specification) -> bytes:
+    return vl_convert.svg_to_pdf(_svg(json.dumps(spec)))
+
+
 def as_png(spec: Specification) -> bytes:
     return _png(_svg(json.dumps(spec)))
 
@@ -86,6 +90,7 @@ _BUILT_IN = {
     "shed": "#999999",
     "qoserve": "#CC79A7",
     "vtc": "#999933",
+    "scorpio": "#AA4499",
     "cascade-plus": "#000000",
 }
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#000000", "#999999")

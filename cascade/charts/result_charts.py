@@ -11,10 +11,10 @@ from cascade.charts.capacity_table import searched_name
 from cascade.charts.labels import cluster_name, deployment_label, trace_label, trace_name
 from cascade.charts.rendering import PALETTE, policy_colour
 from cascade.errors import printable
-from cascade.result import CHECKED_METRICS, LENGTH_BINS, CapacityRecord, Check, RunRecord
+from cascade.result import CHECKED_METRICS, LENGTH_BINS, MOST_LOST, CapacityRecord, Check, RunRecord
 
 _WIDTH, _HEIGHT = 520, 260
-_PANEL_WIDTH, _PANEL_HEIGHT = 300, 220
+_PANEL_WIDTH, _PANEL_HEIGHT = 240, 220
 _SIDE = 260
 _CURVE_POINTS = 200
 _MOST_DRAWN = 2000
@@ -103,7 +103,8 @@ def attainment(plan: CapacityRecord) -> alt.HConcatChart:
     )
 
     def panel(column: str, title: str, threshold: float) -> alt.LayerChart:
-        y = alt.Y(f"{column}:Q", title=title, axis=alt.Axis(format="%"), scale=alt.Scale(domain=[0, 1]))
+        scale = alt.Scale(type="sqrt") if column == "lost_rate" else alt.Scale(domain=[0, 1])
+        y = alt.Y(f"{column}:Q", title=title, axis=alt.Axis(format="~%"), scale=scale)
         lines = alt.Chart(plan.runs).mark_line(point=True, strokeWidth=1.5)
         needed = alt.Chart(pl.DataFrame({column: [float(threshold)]})).mark_rule(strokeDash=[4, 4]).encode(y)
         layers = [lines.encode(x, y, policy_colour(plan.table["policy"]), alt.Detail("seed:N")), needed]
@@ -113,8 +114,11 @@ def attainment(plan: CapacityRecord) -> alt.HConcatChart:
     trace = trace_name(provenance["trace"], provenance["stand_in"], scenario)
     return alt.HConcatChart(
         hconcat=[
-            panel("attainment", "Of all requests", plan.thresholds.overall),
+            panel("worst_class_attainment", "Of the worst class", plan.thresholds.overall)
+            if plan.rule == "service"
+            else panel("attainment", "Of all requests", plan.thresholds.overall),
             panel("worst_bin_attainment", "Of the worst bin of length", plan.thresholds.by_length),
+            panel("lost_rate", "Lost requests", MOST_LOST),
         ],
         title=alt.Title(
             "Requests that meet their SLO", subtitle=f"{trace}, {cluster_name(scenario, provenance)}", anchor="start"

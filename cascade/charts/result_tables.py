@@ -182,6 +182,11 @@ def _notes(results: Sequence[RunRecord]) -> list[str]:
             "Lost requests were rejected, timed out, had a first token later than both 60 s and three times its "
             "target, or were never sent because their session was lost. Latencies are of those that were served."
         )
+    if growing := [each.summary["policy"] for each in results if each.summary.get("queue_growth_per_s")]:
+        notes.append(
+            f"Under {', '.join(growing)}, the queue is still growing when the trace ends, so longer traffic at this "
+            "rate would fare worse."
+        )
     return notes + assumptions(provenance, summary["stand_in"])
 
 

@@ -2,6 +2,7 @@
 
 import html
 import io
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,7 +18,14 @@ if TYPE_CHECKING:
 # The CSS classes that keep MathJax from reading a $ in a user's text as mathematics.
 NOT_MATHEMATICS = "tex2jax_ignore mathjax_ignore"
 
+_LATEX = str.maketrans(
+    {letter: f"\\{letter}" for letter in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": "$<$", ">": "$>$", "×": r"$\times$", "−": "$-$", "–": "--", "[": "{[}", "*": "{*}"}
+)
+_LATEX_INDENT = r"\quad "
 _TEXT_WIDTH = 100
+_GAP, _WIDEST_WORD, _WIDEST_LABEL = 3, 10, 24
 _PADDING = "padding:0.2em 0.6em"
 _FORMATS: dict[str | tuple[str, ...], Callable[[float], str]] = {
     ("_rate", "_share"): labels.percent,
@@ -42,7 +50,8 @@ class Page(NamedTuple):
     notes: list[str]
 
 
-def for_terminal(page: Page) -> "Group":
+def for_terminal(page: Page, width: int) -> "Group":
+    """Columns that do not fit go in further tables."""
     from rich import box  # only here, so that a run that prints JSON or nothing does not wait for Rich
     from rich.console import Group
     from rich.table import Table
@@ -51,24 +60,37 @@ def for_terminal(page: Page) -> "Group":
     def text(content: str, style: str = "") -> Text:
         return Text(printable(content), style)
 
-    table = Table(box=box.HORIZONTALS, pad_edge=False, border_style="dim")
-    table.add_column(overflow="fold")
-    for column in page.columns:
-        table.add_column(text(column), justify="right", overflow="fold")
-    for section in page.sections:
-        for row in section:
-            table.add_row(*map(text, [row.label, *row.cells]))
-        table.add_section()
+    def table_of(part: slice) -> Table:
+        table = Table(box=box.HORIZONTALS, pad_edge=False, border_style="dim")
+        table.add_column(overflow="fold")
+        for column in page.columns[part]:
+            table.add_column(text(column), justify="right", overflow="fold")
+        for section in page.sections:
+            for row in section:
+                table.add_row(*map(text, [row.label, *row.cells[part]]))
+            table.add_section()
+        return table
+
     title, *setting = page.heading
     notes = (text(note, "dim") for note in page.notes)
-    return Group(text(title, "bold"), *map(text, setting), *([table] if page.columns else []), *notes)
+    return Group(text(title, "bold"), *map(text, setting), *map(table_of, _parts(page, width)), *notes)
+
+
+def _parts(page: Page, width: int) -> list[slice]:
+    """As few as will do, of about equal size. Text may wrap, but not within a word."""
+    rows = [row for section in page.sections for row in section]
+    words = [word for text in (*page.columns, *(cell for row in rows for cell in row.cells)) for word in text.split()]
+    column = _GAP + min(_WIDEST_WORD, max(map(len, words), default=0))
+    most = max(1, (width - min(_WIDEST_LABEL, max((len(row.label) for row in rows), default=0))) // column)
+    size = math.ceil(len(page.columns) / math.ceil(len(page.columns) / most)) if page.columns else 1
+    return [slice(first, first + size) for first in range(0, len(page.columns), size)]
 
 
 def as_text(page: Page) -> str:
     from rich.console import Console
 
     text = io.StringIO()
-    Console(file=text, width=_TEXT_WIDTH, color_system=None, force_jupyter=False).print(for_terminal(page))
+    Console(file=text, width=_TEXT_WIDTH, color_system=None, force_jupyter=False).print(for_terminal(page, _TEXT_WIDTH))
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
@@ -126,8 +148,8 @@ def list_numbers(table: pl.DataFrame) -> Listing:
 
 
 def _cell(row: dict[str, Any], name: str) -> str:
-    if row[name] is None or isinstance(row[name], str):
-        return row[name] or "–"
+    if isinstance(row[name], bool) or not isinstance(row[name], int | float):
+        return "–" if row[name] in (None, "") else str(row[name])
     show = next((show for suffix, show in _FORMATS.items() if name.endswith(suffix)), "{:g}".format)
     low, high = row.get(f"{name}_low"), row.get(f"{name}_high")
     is_exact = low is None or high is None or show(low) == show(high)
@@ -137,3 +159,26 @@ def _cell(row: dict[str, Any], name: str) -> str:
 def as_csv(table: pl.DataFrame) -> bytes:
     """Text that would be read as a formula gets a leading apostrophe."""
     return table.with_columns(pl.col(pl.String).str.replace(r"^(\s*[=+\-@]|[\t\r])", "'${1}")).write_csv().encode()
+
+
+def as_latex(page: Page) -> bytes:
+    """A booktabs table. What it rests on goes in comments, for the caption."""
+
+    def line(cells: Sequence[str]) -> str:
+        texts = [printable(cell).strip().translate(_LATEX) for cell in cells]
+        return f"{_LATEX_INDENT * cells[0].startswith(' ')}{' & '.join(texts)} \\\\"
+
+    body = "\n\\midrule\n".join("\n".join(line([label, *cells]) for label, cells in rows) for rows in page.sections)
+    corner = [""] * (len(page.sections[0][0].cells) + 1 - len(page.columns)) if page.sections[0] else []
+    lines = [
+        *(f"% {printable(text)}" for text in ("Needs \\usepackage{booktabs}.", *page.heading, *page.notes)),
+        f"\\begin{{tabular}}{{l{'r' * (len(corner) + len(page.columns) - 1)}}}",
+        *("\\toprule", line([*corner, *page.columns]), "\\midrule", body, "\\bottomrule", "\\end{tabular}"),
+    ]
+    return "\n".join([*lines, ""]).encode()
+
+
+def page_of_numbers(table: pl.DataFrame, heading: Sequence[str] = ()) -> Page:
+    """For `as_latex`, which lets the first column have a name."""
+    listing = list_numbers(table)
+    return Page(list(heading), list(listing.header), [[Row(first, rest) for first, *rest in listing.rows]], [])

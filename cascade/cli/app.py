@@ -13,7 +13,8 @@ import cascade
 from cascade.cli import cache, live, model, profile, trace
 from cascade.cli.flags import Command
 from cascade.cli.notebooks import RepeatedPairs, figures, lab
-from cascade.cli.run import capacity, run, splits, validate
+from cascade.cli.run import run, validate
+from cascade.cli.sizing import capacity, plan, splits
 from cascade.errors import CascadeError, CascadeWarning, printable
 
 USER_ERROR = 2
@@ -38,6 +39,7 @@ def _group(description: str, *commands: Callable[..., None]) -> typer.Typer:
 
 app = typer.Typer(**_SETTINGS)
 app.command(cls=Command)(run)
+app.command(cls=Command)(plan)
 app.command(cls=Command)(capacity)
 app.command(cls=Command)(splits)
 app.command(cls=Command)(validate)

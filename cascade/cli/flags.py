@@ -13,10 +13,10 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 from cascade import catalog, locations, storage
+from cascade.commands.reading import fields_of
 from cascade.defaults import brought_defaults
 from cascade.errors import CascadeError, CascadeWarning
 from cascade.scenario import LOADING_FIELDS, Scenario
-from cascade.vllm_command import fields_of
 
 Function = TypeVar("Function", bound=Callable[..., None])
 
@@ -30,7 +30,7 @@ _HEADINGS = {
 }
 WORKLOAD_FIELDS = (
     *LOADING_FIELDS,
-    *("load", "qps", "concurrency", "start_s", "duration_s", "sample", "length_scale", "warmup_s"),
+    *("load", "qps", "concurrency", "start_s", "duration_s", "sample", "resample", "length_scale", "warmup_s"),
     *("arrivals", "run_s", "max_gap_s", "ramp_s", "timeout_s", "retries"),
 )
 ScenarioFile = Annotated[

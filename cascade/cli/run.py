@@ -1,7 +1,6 @@
-"""The commands that simulate: `cascade run`, `cascade capacity`, `cascade splits` and `cascade validate`."""
+"""The commands that simulate: `cascade run` and `cascade validate`."""
 
 import importlib
-import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,12 +12,12 @@ import typer
 import cascade
 from cascade import storage
 from cascade.cli.flags import ScenarioFile, VllmCommand, given, policies_from, scenario_from, with_scenario_flags
+from cascade.cli.output import Exports, as_json_text, exporting, print_page
 from cascade.errors import printable
 from cascade.fields import TWO_POOL_FIELDS
 
 if TYPE_CHECKING:
     from cascade import Comparison, Result
-    from cascade.charts.tables import Page
     from cascade.runs.validation import Validation
 
 _VALIDATE_FIELDS = (
@@ -40,6 +39,7 @@ def run(
     vllm: VllmCommand = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list with a summary for each policy.")] = False,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Save the results in this folder.")] = None,
+    export: Exports = None,
     **flags: Any,
 ) -> None:
     """Compare policies on one scenario. By default, it plays the synthetic Mixed trace just past saturation."""
@@ -47,65 +47,10 @@ def run(
     if out is not None:
         storage.check_writable(out)
     _spare_numba_its_search_for_blas()
+    write_exports = exporting(export)
     comparison = cascade.compare(scenario, policies_from(scenario, flags))
+    write_exports(comparison)
     report(list(comparison.values()), comparison, as_json, out)
-
-
-@with_scenario_flags()
-def capacity(
-    file: ScenarioFile = None,
-    vllm: VllmCommand = None,
-    find: Annotated[
-        str, typer.Option(help="Find the highest `load`, the fewest `instances`, or the highest `concurrency`.")
-    ] = "load",
-    attainment: Annotated[float, typer.Option(help="The share of all requests that must meet their SLO.")] = 0.9,
-    bin_attainment: Annotated[
-        float, typer.Option(help="The share that must meet it in every bin of input length.")
-    ] = 0.8,
-    seeds: Annotated[int, typer.Option(help="How many seeds to try, if the trace is synthetic or sampled.")] = 3,
-    gpu_hour_price: Annotated[
-        float | None, typer.Option(help="The price of one GPU for an hour, in any currency. Adds costs to the table.")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list with a row for each policy.")] = False,
-    **flags: Any,
-) -> None:
-    """Find the highest load or concurrency at which each policy meets the SLO, or the smallest cluster for a load."""
-    scenario = scenario_from(file, flags, vllm)
-    plan = cascade.capacity(
-        scenario,
-        policies_from(scenario, flags),
-        find=find,  # type: ignore[arg-type]  # checked there
-        attainment=attainment,
-        bin_attainment=bin_attainment,
-        seeds=seeds,
-        gpu_hour_price=gpu_hour_price,
-    )
-    if as_json:
-        print(_as_json(plan.table.to_dicts()))
-    else:
-        from cascade.charts.capacity_table import page_of_capacity
-
-        _print_page(page_of_capacity(plan))
-
-
-@with_scenario_flags()
-def splits(
-    file: ScenarioFile = None,
-    vllm: VllmCommand = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print a JSON list with a row for each split and policy.")
-    ] = False,
-    **flags: Any,
-) -> None:
-    """Compare the same GPUs together and disaggregated: in the split that --prefill-instances gives, or in all."""
-    scenario = scenario_from(file, flags, vllm)
-    found = cascade.compare_splits(scenario, policies_from(scenario, flags))
-    if as_json:
-        print(_as_json(found.table.to_dicts()))
-    else:
-        from cascade.charts.split_table import page_of_splits
-
-        _print_page(page_of_splits(found))
 
 
 @with_scenario_flags(*_VALIDATE_FIELDS, has_defaults=False)
@@ -120,25 +65,17 @@ def validate(
         storage.check_writable(out)
     validation = cascade.validate(*sources or [], **given(flags))
     with _then_saving(validation, out):
-        print(_as_json(validation.summary) if as_json else repr(validation))
+        print(as_json_text(validation.summary) if as_json else repr(validation))
 
 
 def report(results: "list[Result]", saved: "Result | Comparison", as_json: bool, out: Path | None) -> None:
     with _then_saving(saved, out):
         if as_json:
-            print(_as_json([result.summary for result in results]))
+            print(as_json_text([result.summary for result in results]))
         else:
             from cascade.charts.result_tables import page_of
 
-            _print_page(page_of(results))
-
-
-def _print_page(page: "Page") -> None:
-    from rich.console import Console
-
-    from cascade.charts import tables
-
-    Console().print(tables.for_terminal(page))
+            print_page(page_of(results))
 
 
 @contextmanager
@@ -149,10 +86,6 @@ def _then_saving(saved: "Result | Comparison | Validation", out: Path | None) ->
         if out is not None:
             saved.save(out)
             print(printable(f"Saved in {out}"), file=sys.stderr)
-
-
-def _as_json(rows: list[dict[str, Any]]) -> str:
-    return json.dumps(rows, indent=2, allow_nan=False)
 
 
 def _spare_numba_its_search_for_blas() -> None:

@@ -107,7 +107,8 @@ def _print_details(trace: Trace, as_json: bool) -> None:
     if as_json:
         print(json.dumps(trace.summary | traces.details(trace), indent=2))
     else:
-        Console().print(*map(tables.for_terminal, traces.pages_of(trace)))
+        console = Console()
+        console.print(*(tables.for_terminal(page, console.width) for page in traces.pages_of(trace)))
 
 
 def _draw(trace: Trace, path: Path) -> None:

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import polars as pl
 
@@ -14,36 +14,28 @@ from cascade.figures.recipe import Recipe, span
 from cascade.figures.setup import OPERATING_POINTS, Setup
 
 _LITERAL = "cascade-literal"
-_VERDICTS = ("holds", "partly", "differs")
+VERDICTS = ("holds", "near", "partly", "differs")
+
+_NEAR = 0.05  # of the paper's value
+_LIGHTER = 0.15  # in FCFS's violation rate, for a load to count as lighter than the paper's
 
 Entry = dict[str, Any]
 
-
-class _Unit(NamedTuple):
-    show: Callable[[float], str]
-    close: float  # the margins around the paper's value
-    wide: float
-    is_factor: bool  # else they are differences
-
-
-_UNITS = {
-    "rate": _Unit(numbers.percent, 0.05, 0.15, is_factor=False),
-    "index": _Unit(numbers.index, 0.01, 0.05, is_factor=False),
-    "ratio": _Unit(numbers.ratio, 1.2, 1.5, is_factor=True),
-    "seconds": _Unit(numbers.duration, 2, 5, is_factor=True),
-    "count": _Unit(numbers.count, 2, 5, is_factor=True),
-    "of_target": _Unit(lambda value: f"{numbers.ratio(value)} SLO", 1, 1.5, is_factor=True),
+_UNITS: dict[str, Callable[[float], str]] = {
+    "rate": numbers.percent,
+    "index": numbers.index,
+    "ratio": numbers.ratio,
+    "seconds": numbers.duration,
+    "count": numbers.count,
+    "of_target": lambda value: f"{numbers.ratio(value)} SLO",
 }
 
 RULE = (
     "A claim has one or more values of ours, one for each model, trace or bin that it speaks of, each a mean over the "
-    "seeds. It holds if every value is within the close margin of the paper's. It holds partly if half of them are, or "
-    "if all are within the wide margin. Otherwise it differs. A claim of Cascade's benefit also holds if we do better. "
-    "The margins, close and wide, are {rate.close:.0%} and {rate.wide:.0%} (as points) for rates; {index.close} and "
-    "{index.wide} for Jain's index; factors of {ratio.close} and {ratio.wide} for ratios; factors of {seconds.close} "
-    "and {seconds.wide} for times and counts, which the paper draws on logarithmic axes; and none and a factor of "
-    "{of_target.wide} for which side of an SLO a time falls on."
-).format(**_UNITS)
+    "seeds. It holds if every value meets the paper's, to the digits shown, or has a 95% interval that does. A claim "
+    f"of Cascade's benefit also holds if we do better. It is near if every other value is within {_NEAR:.0%} of the "
+    "paper's. It holds partly if at least half of its values meet it. Otherwise it differs."
+)
 
 
 def judge(recipe: Recipe, setup: Setup) -> list[Entry]:
@@ -80,13 +72,14 @@ def judge(recipe: Recipe, setup: Setup) -> list[Entry]:
     return entries
 
 
-def verdict(values: Sequence[float], claim: Entry) -> str:
-    unit = _UNITS[claim["unit"]]
-    misses = [_miss(value, claim) for value in values]
-    close = sum(miss <= unit.close + 1e-9 for miss in misses)
-    if close == len(misses):
+def verdict(values: pl.DataFrame, claim: Entry) -> str:
+    rows = values.to_dicts()
+    misses = [_miss(row["value"], claim) for row in rows if not _meets(row, claim)]
+    if not misses:
         return "holds"
-    return "partly" if 2 * close >= len(misses) or max(misses) <= unit.wide + 1e-9 else "differs"
+    if max(misses) <= _NEAR + 1e-9:
+        return "near"
+    return "partly" if 2 * len(misses) <= len(rows) else "differs"
 
 
 def _bounds(claim: Entry) -> tuple[float, float]:
@@ -94,13 +87,20 @@ def _bounds(claim: Entry) -> tuple[float, float]:
     return claim.get("at_least", least or -math.inf), claim.get("at_most", most or math.inf)
 
 
-def _miss(value: float, claim: Entry) -> float:
-    """How far the value is from the nearest that the claim allows, as a factor or as a difference."""
+def _nearest(value: float, claim: Entry) -> float:
     least, most = _bounds(claim)
-    smaller, larger = sorted([value, min(max(value, least), most)])
-    if not _UNITS[claim["unit"]].is_factor:
-        return larger - smaller
-    return 1.0 if smaller == larger else larger / smaller if smaller > 0 else math.inf
+    return min(max(value, least), most)
+
+
+def _meets(row: Entry, claim: Entry) -> bool:
+    show, nearest = _UNITS[claim["unit"]], _nearest(row["value"], claim)
+    low, high = row.get("low"), row.get("high")
+    return show(row["value"]) == show(nearest) or (low is not None and high is not None and low <= nearest <= high)
+
+
+def _miss(value: float, claim: Entry) -> float:
+    """How far the value is from the nearest that the claim allows, as a share of that."""
+    return abs(value / _nearest(value, claim) - 1) if value != _nearest(value, claim) else 0.0
 
 
 def _known(values: pl.DataFrame) -> pl.DataFrame:
@@ -111,25 +111,28 @@ def _describe_paper(claim: Entry) -> str:
     bounds = pl.Series([bound for bound in _bounds(claim) if math.isfinite(bound)], dtype=pl.Float64)
     side = " or more" if "at_least" in claim else " or less" if "at_most" in claim else ""
     is_everything = claim["unit"] == "rate" and claim.get("at_least") == 1
-    return "all" if is_everything else span(bounds, _UNITS[claim["unit"]].show).replace(".0%", "%") + side
+    return "all" if is_everything else span(bounds, _UNITS[claim["unit"]]).replace(".0%", "%") + side
 
 
 def _score(values: pl.DataFrame, claim: Entry) -> Entry:
     numbers = sorted(values["value"].to_list())
     return {
-        "ours": span(values["value"], _UNITS[claim["unit"]].show),
+        "ours": span(values["value"], _UNITS[claim["unit"]]),
         "ours_range": [float(f"{value:.4g}") for value in (numbers[0], numbers[-1])],
-        "verdict": verdict(numbers, claim),
+        "verdict": verdict(values, claim),
     }
 
 
 def _why(claim: Entry, values: pl.DataFrame, matched: pl.DataFrame, setup: Setup) -> str | None:
     """Where the claim misses most; whether the load explains it; and else what was found."""
-    here, at_matched = (verdict(table["value"].to_list(), claim) for table in (values, matched))
+    here, at_matched = (verdict(table, claim) for table in (values, matched))
     if here == "holds":
-        return None
+        is_by_interval = verdict(values.select("value"), claim) != here
+        return "It holds only within the interval over the seeds." if is_by_interval else None
     sentences = [_farthest(values, claim)] if len(values) > 1 else []
-    is_worse_here = _VERDICTS.index(here) > _VERDICTS.index(at_matched)
+    is_worse_here = VERDICTS.index(here) > VERDICTS.index(at_matched)
+    if here == "near":
+        return " ".join(sentences) or None
     if is_worse_here and (light_load := _light_load(setup)):
         sentences.append(light_load)
     elif setup.quick or setup.is_on_vidur:
@@ -146,16 +149,17 @@ def _why(claim: Entry, values: pl.DataFrame, matched: pl.DataFrame, setup: Setup
 
 def _farthest(values: pl.DataFrame, claim: Entry) -> str:
     rows = values.to_dicts()
-    farthest = max(rows, key=lambda row: _miss(row["value"], claim))
-    place = ", ".join(farthest[name] for name in values.columns if name != "value" and values[name].n_unique() > 1)
-    close = sum(verdict([row["value"]], claim) == "holds" for row in rows)
-    value = _UNITS[claim["unit"]].show(farthest["value"])
-    return f"Values close to the paper's: {close} of {len(rows)}. The farthest is {value} ({place})."
+    farthest = max((row for row in rows if not _meets(row, claim)), key=lambda row: _miss(row["value"], claim))
+    place = ", ".join(
+        farthest[name] for name in values.select(pl.col(pl.String)).columns if values[name].n_unique() > 1
+    )
+    meeting, value = sum(_meets(row, claim) for row in rows), _UNITS[claim["unit"]](farthest["value"])
+    return f"Values that meet it: {meeting} of {len(rows)}. The farthest is {value} ({place})."
 
 
 def _light_load(setup: Setup) -> str | None:
     rates = pl.Series([load.fcfs_violation_rate for load in loads(setup).values()])
-    if rates.to_numpy().max() >= paper_violation_rate() - _UNITS["rate"].wide:
+    if rates.to_numpy().max() >= paper_violation_rate() - _LIGHTER:
         return None
     return f"The load is lighter than the paper's: FCFS violates {span(rates)}, not about {paper_violation_rate():.0%}."
 

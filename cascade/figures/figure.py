@@ -13,7 +13,7 @@ from cascade import catalog, storage
 from cascade.charts import labels as numbers
 from cascade.charts import marks, rendering
 from cascade.charts.labels import STAND_IN
-from cascade.charts.tables import Listing, as_csv, list_numbers
+from cascade.charts.tables import Listing, as_csv, as_latex, list_numbers, page_of_numbers
 from cascade.errors import printable, unknown_name
 from cascade.figures import claims
 from cascade.figures.operating_point import clusters, loads, paper_violation_rate
@@ -96,9 +96,11 @@ class Figure:
         )
 
     def save(self, folder: storage.PathLike) -> None:
-        """Write the chart as PNG and SVG, the numbers as CSV, and the rest as JSON, all named after the figure."""
+        """Write the chart as PNG, SVG and PDF, the numbers as CSV and LaTeX, and the rest as JSON, under its name."""
         spec = rendering.specification(self.chart)
         files = {".png": rendering.as_png(spec), ".svg": rendering.as_svg(spec), ".csv": self._csv(self.table)}
+        rests_on = [self._recipe.title, *self._setting.values()]
+        files |= {".pdf": rendering.as_pdf(spec), ".tex": as_latex(page_of_numbers(self.table, rests_on))}
         if self._numbers.points is not None:
             files["_points.csv"] = self._csv(self._numbers.points)
         versions = {"cascade": cascade.__version__, **{name: metadata.version(name) for name in _LIBRARIES}}
@@ -252,4 +254,6 @@ def _runs(setup: Setup) -> str:
     seeds = max(map(setup.seeds_for, setup.traces), key=len)
     if len(seeds) == 1:
         return f"{window}; one run for each point, so no intervals"
+    if min(seeds) < 0:
+        return f"{window}; 95% intervals from {len(seeds) - 1} resamples of each recorded trace"
     return f"{window}; means of {len(seeds)} seeds, with 95% intervals"

@@ -47,7 +47,7 @@ def loads(setup: Setup) -> dict[tuple[str, str], Load]:
     pairs = dict.fromkeys((model, _yardstick(trace)) for model in setup.models for trace in setup.traces)
     bases = {pair: _sized(setup, *pair).replace(policy="fcfs", backend="native") for pair in pairs}
     by_seed = {
-        pair: with_targets_of(base, (base.replace(seed=seed) for seed in setup.seeds_for(pair[1])))
+        pair: with_targets_of(base, (base.replace(seed=seed) for seed in setup.seeds_for(pair[1]) if seed >= 0))
         for pair, base in bases.items()
     }
     rates: dict[tuple[str, str], dict[float, float]] = {pair: {} for pair in pairs}

@@ -12,13 +12,16 @@ from nbconvert import HTMLExporter
 
 from cascade import storage
 from cascade.errors import CascadeError, printable
-from cascade.figures.claims import RULE
+from cascade.figures.claims import RULE, VERDICTS
 from cascade.figures.figure import FORMAT_VERSION
 from cascade.figures.setup import OPERATING_POINTS
 
 Manifest = dict[str, Any]  # as `Figure.save` writes it
 
-_DOWNLOADS = {".ipynb": "notebook", ".png": "PNG", ".svg": "SVG", ".csv": "CSV", "_points.csv": "CSV of the points"}
+_DOWNLOADS = {
+    **{".ipynb": "notebook", ".png": "PNG", ".svg": "SVG", ".pdf": "PDF"},
+    **{".csv": "CSV", ".tex": "LaTeX", "_points.csv": "CSV of the points"},
+}
 
 
 def figure_page(notebook: Any, folder: Path, name: str) -> str:
@@ -45,6 +48,7 @@ def write_index(folder: Path, names: Sequence[str], failures: Mapping[str, str])
         "figures": figures,
         "failures": failures,
         "rule": RULE,
+        "verdicts": VERDICTS,
         "points": OPERATING_POINTS,
         "tally": {
             point: Counter(e["verdict"] for e in entries if e["operating_point"] == point) for point in OPERATING_POINTS

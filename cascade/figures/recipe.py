@@ -56,8 +56,9 @@ class Recipe(ABC):
 
 
 def each(table: pl.DataFrame, value: str | pl.Expr, *conditions: pl.Expr, **equal: object) -> pl.DataFrame:
-    """One value for each of the chosen rows."""
-    return table.filter(True, *conditions, **equal).select(pl.col(pl.String), value=value)
+    """One value for each of the chosen rows; and if it is a column's, its interval."""
+    ends = {end: f"{value}_{end}" for end in ("low", "high") if isinstance(value, str) and f"{value}_{end}" in table}
+    return table.filter(True, *conditions, **equal).select(pl.col(pl.String), value=value, **ends)
 
 
 def overall(table: pl.DataFrame, value: pl.Expr, *conditions: pl.Expr, **equal: object) -> pl.DataFrame:

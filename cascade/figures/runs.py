@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import polars as pl
 
 from cascade.figures.operating_point import clusters
-from cascade.figures.setup import Setup
+from cascade.figures.setup import Setup, draw_of
 from cascade.runs.batch import run_or_raise
+from cascade.runs.intervals import t_quantile
 from cascade.runs.jobs import Outcome
 from cascade.runs.sweep import flat_summary, with_targets_of
 from cascade.scenario import Scenario
@@ -17,6 +17,8 @@ from cascade.scenario import Scenario
 CLUSTER = ("model", "trace")
 SERIES = (*CLUSTER, "policy")
 GOODPUT_SHARE = pl.col("goodput_tokens_per_s") / pl.col("offered_tokens_per_s")
+
+_IS_RESAMPLED = (pl.col("seed") < 0).any()
 
 Labels = dict[str, Any]
 Variants = Callable[[Scenario], Iterable[tuple[Labels, Scenario]]]
@@ -32,10 +34,12 @@ def scenarios(setup: Setup, variants: Variants = lambda scenario: [({}, scenario
     planned: list[tuple[Labels, Scenario]] = []
     for (model, trace), cluster in clusters(setup).items():
         place = {"model": setup.model_label(model), "trace": setup.trace_label(trace)}
-        choices = [{"policy": policy, "seed": seed} for policy in setup.policies for seed in setup.seeds_for(trace)]
+        choices: list[Labels] = [
+            {"policy": policy, "seed": seed} for policy in setup.policies for seed in setup.seeds_for(trace)
+        ]
         points = list(itertools.product(variants(cluster), choices))
         labels = [place | own | choice for (own, _), choice in points]
-        varied = (variant.replace(**choice) for (_, variant), choice in points)
+        varied = (variant.replace(**choice | draw_of(choice["seed"])) for (_, variant), choice in points)
         planned += zip(labels, with_targets_of(cluster, varied), strict=True)
     return planned
 
@@ -60,6 +64,7 @@ def with_goodput_ratio(table: pl.DataFrame, is_reference: pl.Expr) -> pl.DataFra
 def over_seeds(table: pl.DataFrame, by: Sequence[str], *columns: str, logarithmic: bool = False) -> pl.DataFrame:
     """Each column's mean and, as `_low` and `_high`, its 95% interval by Student's t. One seed gives no interval.
 
+    Resamples leave a recorded trace's own value in place of the mean, and the interval is that of one trace.
     For quantities that span decades, `logarithmic` takes both on the logarithms.
     """
     quantiles = {count: t_quantile(count - 1) for count in range(2, table["seed"].n_unique() + 1)}
@@ -67,16 +72,10 @@ def over_seeds(table: pl.DataFrame, by: Sequence[str], *columns: str, logarithmi
     for name in columns:
         values = pl.col(name).cast(pl.Float64).log() if logarithmic else pl.col(name).cast(pl.Float64)
         quantile = values.count().replace_strict(quantiles, default=None, return_dtype=pl.Float64)
-        mean, margin = values.mean(), quantile * values.std() / values.count().sqrt()
+        mean = pl.when(_IS_RESAMPLED).then(values.filter(pl.col("seed") >= 0).first()).otherwise(values.mean())
+        margin = quantile * values.std() / pl.when(_IS_RESAMPLED).then(1).otherwise(values.count().sqrt())
         is_fraction = name.endswith(("_rate", "_share", "jain_index", "_by_class", "correlation"))
         least = None if name.endswith(("budget_s", "correlation")) else 0
         for suffix, figure in (("", mean), ("_low", mean - margin), ("_high", mean + margin)):
             figures[name + suffix] = figure.exp() if logarithmic else figure.clip(least, 1 if is_fraction else None)
     return table.group_by(by, maintain_order=True).agg(**figures)
-
-
-def t_quantile(degrees: int) -> float:
-    """The t within which 95% of Student's distribution lies. For t = √n tan θ, its density is cosⁿ⁻¹ θ."""
-    angles = np.linspace(0, np.pi / 2, 20_001)
-    mass = np.concatenate([[0], np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (degrees - 1))])
-    return float(np.sqrt(degrees) * np.tan(np.interp(0.95, mass / mass[-1], angles)))

@@ -27,6 +27,7 @@ _SET_ELSEWHERE = {
     "trace": "traces",
     "policy": "policies",
     "seed": "seeds",
+    "resample": "seeds",
     "backend": "backend",
     **dict.fromkeys(LOAD_FIELDS, "operating_point"),
 }
@@ -79,8 +80,11 @@ class Setup(BaseModel):
         return self.backend == "vidur"
 
     def seeds_for(self, trace: str) -> tuple[int, ...]:
+        """A recorded trace runs as it is, and then is resampled for each further seed that was asked for."""
         seeds = self.seeds or tuple(range(1 if self.quick or self.is_on_vidur else _FULL_SEEDS))
-        return seeds if depends_on_seed(self.scenario(self.models[0], trace)) else seeds[:1]
+        if depends_on_seed(self.scenario(self.models[0], trace)):
+            return seeds
+        return (seeds[0], *(~seed for seed in (self.seeds or ())[1:]))
 
     def is_synthetic(self, trace: str) -> bool:
         return is_synthetic(trace, self.paper_traces)
@@ -137,6 +141,11 @@ class Setup(BaseModel):
             for value in values:
                 base.replace(**{field: value})
         return self
+
+
+def draw_of(seed: int) -> dict[str, Any]:
+    """The fields for one of `seeds_for`, where a negative one stands for a resample."""
+    return {"seed": seed} if seed >= 0 else {"seed": ~seed, "resample": True}
 
 
 def _label(name: str, among: Sequence[str]) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -22,7 +22,7 @@ _SCENARIO_FIELDS = {
     *("hardware", "model", "preset", "weights", "kv_dtype", "dram_gb_per_s", "nvme_gb_per_s"),
     *("policy", "guardband", "tier2_share"),
 }
-_CHUNK_BY_TPOT = ("cascade-plus", "qoserve")
+_READS_TPOT = ("cascade-plus", "qoserve", "scorpio")
 _FLAG = """--additional-config '{"cascade": {"config": "cascade.yaml"}}'"""
 
 CLASS_KEY = "cascade_class"
@@ -97,25 +97,30 @@ class Config(Settings):
         for name, targets in self.slo.items():
             if targets.ttft_s is None or targets.ttft_s > LONGEST_TARGET_S:
                 raise ValueError(f"slo.{name} needs a ttft_s, of at most {LONGEST_TARGET_S:,.0f} seconds.")
-            if targets.tpot_s is None and self.policy in _CHUNK_BY_TPOT:
-                raise ValueError(f"slo.{name} needs a tpot_s, since {self.policy} sizes its steps by that target.")
+            if targets.tpot_s is None and self.policy in _READS_TPOT:
+                raise ValueError(f"slo.{name} needs a tpot_s, since {self.policy} schedules by that target.")
         if self.policy == "shed":
             raise ValueError("The hook cannot run shed: vLLM's scheduler has no way to turn a request away.")
         return self
 
 
 def config_from(additional_config: object) -> Config:
-    """The file that vLLM's `--additional-config` names."""
+    """The file that vLLM's `--additional-config` names, or the fields that it holds in the file's place."""
     section = additional_config.get("cascade") if isinstance(additional_config, Mapping) else None
-    if not (isinstance(section, Mapping) and set(section) == {"config"} and isinstance(section["config"], str)):
+    if not (isinstance(section, Mapping) and set(section) == {"config"} and isinstance(section["config"], str | dict)):
         raise CascadeError(f"Cascade takes one setting, the path of its config file. Start vLLM with {_FLAG}")
-    return load_config(section["config"])
+    given = section["config"]
+    return load_config(given) if isinstance(given, str) else _checked(lambda: dict(given), "--additional-config")
 
 
 def load_config(path: storage.PathLike) -> Config:
     text = storage.read_text(path)
+    return _checked(lambda: storage.parse_yaml(text), path)
+
+
+def _checked(read: Callable[[], object], path: storage.PathLike) -> Config:
     try:
-        fields = storage.parse_yaml(text)
+        fields = read()
         if not isinstance(fields, dict):
             raise CascadeError("The config is a mapping of fields, such as `hardware: server.json`.")
         storage.check_format_version(fields.pop("format_version", 1), FORMAT_VERSION, "The config")

@@ -184,7 +184,7 @@ def _shipped(name: str) -> Profile:
     return _read(locations.DATA / "hardware" / f"{name}.json")
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=128)
 def _on_shipped(shard: Shard, name: str) -> tuple[StepTimes, list[str]]:
     """A search or a sweep deploys the same shard many times."""
     return _composed(shard, cast(HardwareProfile, _shipped(name)))
@@ -323,6 +323,8 @@ def _assumed_figures(scenario: Scenario, hardware: HardwareProfile | LayerProfil
         overridden.add("hbm_usable_fraction")
     if scenario.tensor_parallel == 1:
         overridden |= {"all_reduce_gb_per_s", "all_reduce_overhead_s"}
+    if not scenario.remote_restores:
+        overridden |= {name for name in in_use if name.startswith("remote_")}
     if scenario.nvme_gb == 0:
         overridden |= {"nvme_gb_per_s", "nvme_overhead_s"}
     if scenario.nvme_gb == scenario.dram_gb == 0:

@@ -1,7 +1,7 @@
 """A list of scenarios to their outcomes, running only those that the cache lacks."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cascade.cache import RunCache
@@ -21,7 +21,9 @@ def run_batch(
     workers: int | None = None,
     cache: bool = True,
     progress: bool = True,
+    on_run: Callable[[], None] = lambda: None,
 ) -> list[Outcome]:
+    """`on_run` is called as each simulation ends, and stops the batch by raising."""
     store, keys = RunCache() if cache else None, Keys()
     outcomes: dict[str, Outcome] = {}
     missing: dict[str, Job] = {}
@@ -46,6 +48,7 @@ def run_batch(
                 if store and "error" not in outcome:
                     store.put(job.key, outcome)
                 report(ended)
+                on_run()
         if store:
             store.trim(store.limit_bytes)
     return [outcomes[key] for key in wanted]

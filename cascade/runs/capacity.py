@@ -3,30 +3,36 @@
 import math
 import re
 import statistics
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any, get_args
 
+import numpy as np
 import polars as pl
 
 from cascade import catalog
 from cascade.backends.experiment import Experiment, assemble
 from cascade.charts import tables
 from cascade.charts.capacity_table import page_of_capacity
-from cascade.errors import CascadeError, unknown_name
+from cascade.errors import CascadeError, CascadeWarning, unknown_name
 from cascade.profiles.deployment import deploy
-from cascade.result import ANSWERS, CAVEATS, CapacityRecord, Find, Thresholds
-from cascade.runs.capacity_problems import doubts, why_none
+from cascade.result import ANSWERS, CAVEATS, LATENCIES, CapacityRecord, Find, RuleName, Thresholds
+from cascade.runs.capacity_problems import doubts, fails_service_rule, too_small_to_decide, why_none
 from cascade.runs.execution import warn_of_caveats
-from cascade.runs.jobs import Job
-from cascade.runs.keys import Keys
-from cascade.runs.rules import FAIR, Rule
-from cascade.runs.search import Trial, Trials, attainments, bracket, search
+from cascade.runs.intervals import interval
+from cascade.runs.jobs import loaded_trace
+from cascade.runs.rules import FAIR, SERVICE, Rule, worst_groups
+from cascade.runs.search import NEAR, Question, Trials, attainments, bracket, edge
 from cascade.runs.sweep import with_targets_of
+from cascade.runs.trials import Steps, Trial, carried_out, side_by_side
+from cascade.runs.tuning import TUNED_FIELDS, held_fields, settings_of, tuned_edge
 from cascade.scenario import Scenario
-from cascade.traces.trace import Trace
-from cascade.workload import depends_on_seed
+from cascade.traces.trace import conversations
+from cascade.workload import depends_on_seed, selected
 
 _FIRST_CLIENTS_AN_INSTANCE = 8
+_FEWEST_TO_RESAMPLE = 20  # sessions
+_ENDS = ("", "_min", "_max", "_low", "_high")
 
 
 class Capacity(CapacityRecord):
@@ -49,6 +55,8 @@ def capacity(
     policies: Iterable[str] = catalog.PAPER_POLICIES,
     *,
     find: Find = "load",
+    rule: RuleName = "fair",
+    tune: bool = False,
     attainment: float = FAIR.attainment,
     bin_attainment: float = FAIR.bin_attainment,
     seeds: int = 3,
@@ -64,9 +72,12 @@ def capacity(
         scenario: The workload and the cluster. The search starts from its load, instances or concurrency.
         policies: The names of the policies. The default is the paper's four.
         find: `load`, `instances` or `concurrency`. The last counts sessions if the scenario's `arrivals` says so.
-        attainment: The share of all requests that must meet their SLO for a run to pass.
+        rule: `service` protects every class, and limits lost requests to 1%. Use it to size a cluster. `fair` does
+            neither, and warns if its answer fails the service rule.
+        tune: Whether each policy gets its best chunk size, batch size and router. Those that you set are held.
+        attainment: The share that must meet their SLO: of each class, or under the fair rule of all requests.
         bin_attainment: The share that must meet it in every bin of input length.
-        seeds: How many seeds to search, if the trace is synthetic or sampled.
+        seeds: How many searches make the interval. On a recorded trace, all but the first are on resamples of it.
         gpu_hour_price: The price of one GPU for an hour, which adds costs to the table.
         scheduler: A Dask scheduler's address, or a `distributed.Client`. By default the runs use local threads.
         progress: Whether to show progress bars on standard error.
@@ -74,34 +85,42 @@ def capacity(
     names = list(dict.fromkeys([policies] if isinstance(policies, str) else policies))
     thresholds = Thresholds(attainment, bin_attainment)
     _check(scenario, names, find, thresholds, seeds, gpu_hour_price)
-    trace = _loaded(scenario)
-    start, field, highest = _start(scenario, trace, find)
-    draws = seeds if depends_on_seed(start) or (start.qps and not trace.has_arrivals) else 1
-    seed_range = range(scenario.seed, scenario.seed + draws)
-    by_seed = with_targets_of(start, (start.replace(seed=seed) for seed in seed_range))
-    starts = {(name, drawn.seed): drawn.replace(policy=name) for name in names for drawn in by_seed}
-    rule = Rule("fair", *thresholds)
-    searches = search(starts, find, rule, field=field, highest=highest, scheduler=scheduler, progress=progress)
+    if rule not in get_args(RuleName):
+        raise unknown_name("rule", rule, get_args(RuleName))
+    start, question = _start(scenario, find, Rule(rule, *thresholds))
+    draws, held = _draws(start, seeds), [name for name in TUNED_FIELDS if name in held_fields(scenario)]
+    searches = {name: _search(start.replace(policy=name), draws, question, held if tune else None) for name in names}
+    found = carried_out(side_by_side(searches), scheduler=scheduler, progress=progress)
 
-    by_policy = [[searches[name, seed] for seed in seed_range] for name in names]
-    deciding = [_deciding_run(each, find) for each in by_policy]
-    rows = [_row(find, each, run, gpu_hour_price) for each, run in zip(by_policy, deciding, strict=True)]
+    are_resamples = draws[-1]["resample"] and not start.resample
+    deciding = [_deciding_run(each[:1] if are_resamples else each, find) for each in found.values()]
+    rows = [
+        _row(question, each, run, gpu_hour_price, are_resamples)
+        | {"settings": settings_of(run.scenario) if tune else None}
+        for each, run in zip(found.values(), deciding, strict=True)
+    ]
     runs = [
         {
-            **{"policy": name, "seed": seed, find: value, **attainments(trial.summary)},
-            **{"lost_rate": trial.summary["lost_rate"], "passes": not trial.shortfall},
+            **{"policy": name, "seed": trial.scenario.seed, find: value, **attainments(trial.summary)},
+            "worst_class_attainment": worst_groups(trial.summary, SERVICE)[0].attainment,
+            **{key: trial.summary[key] for key in ("lost_rate", *LATENCIES)},
+            **{"passes": not trial.shortfall, "resample": trial.scenario.resample},
         }
-        for (name, seed), trials in searches.items()
+        for name, by_seed in found.items()
+        for trials in by_seed
         for value, trial in sorted(trials.items())
     ]
     caveats = _distinct_caveats(deciding)
     warn_of_caveats(caveats)
     provenance = {**deciding[0].provenance, **{key: deciding[0].summary[key] for key in ("trace", "stand_in")}}
     provenance |= {key: message for caveat in reversed(caveats) for key, message in caveat.items()}
-    if field == "qps":
-        provenance["load_is_qps"] = True
+    remarks = {"load_is_qps": question.is_by_qps, "resampled": are_resamples, "held": held * tune}
+    remarks["fails_service_rule"] = rule == "fair" and fails_service_rule(deciding)
+    provenance |= {key: remark for key, remark in remarks.items() if remark}
+    if "fails_service_rule" in provenance:
+        warnings.warn(provenance["fails_service_rule"], CascadeWarning, stacklevel=2)
     table = pl.DataFrame(rows, infer_schema_length=None).cast({"limited_by": pl.String, "problem": pl.String})
-    return Capacity(scenario, find, thresholds, table, pl.DataFrame(runs), provenance)
+    return Capacity(scenario, find, thresholds, table, pl.DataFrame(runs, infer_schema_length=None), provenance, rule)
 
 
 def _check(
@@ -127,26 +146,56 @@ def _check(
         )
 
 
-def _loaded(scenario: Scenario) -> Trace:
-    """As the search's runs will load it, so that a file is read once."""
-    return Job("", scenario, Keys().trace_checksum(scenario)).load_trace()
-
-
 def _experiment(scenario: Scenario) -> Experiment:
-    return assemble(scenario, _loaded(scenario), deploy(scenario))
+    return assemble(scenario, loaded_trace(scenario), deploy(scenario))
 
 
-def _start(scenario: Scenario, trace: Trace, find: Find) -> tuple[Scenario, str, float]:
-    """The first scenario to try, the field to vary, and its highest value that makes sense."""
-    if find == "load" and not trace.has_arrivals:  # there is no rate to multiply, so load 1 is a request a second
-        return scenario.replace(qps=scenario.qps or scenario.load or 1.0), "qps", math.inf
+def _start(scenario: Scenario, find: Find, rule: Rule) -> tuple[Scenario, Question]:
+    if find == "load" and not loaded_trace(scenario).has_arrivals:  # so load 1 is a request a second
+        return scenario.replace(qps=scenario.qps or scenario.load or 1.0), Question(find, rule, is_by_qps=True)
     if find != "concurrency":
-        return scenario, find, math.inf
+        return scenario, Question(find, rule)
     clients, most = scenario.concurrency or _FIRST_CLIENTS_AN_INSTANCE * scenario.instances, math.inf
     if not scenario.run_s:
         alone = _experiment(scenario.replace(concurrency=1))
         most = len(alone.sessions.start_s if alone.sessions else alone.trace)
-    return scenario.replace(concurrency=min(clients, most)), find, most
+    return scenario.replace(concurrency=min(clients, most)), Question(find, rule, highest=most)
+
+
+def _draws(start: Scenario, seeds: int) -> list[dict[str, Any]]:
+    """The fields that tell one search from the next."""
+    trace = loaded_trace(start)
+    is_drawn = depends_on_seed(start) or bool(start.qps and not trace.has_arrivals)
+    if not is_drawn and len(np.unique(conversations(selected(start, trace)))) < _FEWEST_TO_RESAMPLE:
+        seeds = 1
+    return [
+        {"seed": start.seed + later, "resample": start.resample or bool(later and not is_drawn)}
+        for later in range(seeds)
+    ]
+
+
+def _search(
+    start: Scenario, draws: list[dict[str, Any]], question: Question, held: Sequence[str] | None
+) -> Steps[list[Trials]]:
+    """Unless `held` is None, the first draw is tuned, and the others keep its settings."""
+    if held is None and not draws[-1]["resample"]:
+        drawn = with_targets_of(start, (start.replace(**draw) for draw in draws))
+        return list((yield from side_by_side({at: edge(one, question) for at, one in enumerate(drawn)})).values())
+    first = yield from (edge(start, question) if held is None else tuned_edge(start, question, held))
+    answer = _deciding_run([first], question.find)
+    drawn = [] if answer.shortfall else with_targets_of(start, (answer.scenario.replace(**draw) for draw in draws[1:]))
+    others = yield from side_by_side({at: _near(one, question) for at, one in enumerate(drawn)})
+    return [first, *filter(None, others.values())]
+
+
+def _near(start: Scenario, question: Question) -> Steps[Trials]:
+    """Empty for a resample that cannot be played, such as one that ends within the warm-up."""
+    try:
+        return (yield from edge(start, question, NEAR))
+    except CascadeError:
+        if start.resample:
+            return {}
+        raise
 
 
 def _deciding_run(by_seed: list[Trials], find: Find) -> Trial:
@@ -170,28 +219,47 @@ def _distinct_caveats(runs: list[Trial]) -> list[dict[str, str]]:
     return list(found.values())
 
 
-def _row(find: Find, by_seed: list[Trials], deciding: Trial, price: float | None) -> dict[str, Any]:
-    name, scenario = ANSWERS[find], deciding.scenario
-    figures = (name, f"{name}_min", f"{name}_max", "qps", "gpus", "gpu_hours", "cost", "cost_per_million_tokens")
-    row: dict[str, Any] = {"policy": scenario.policy, **dict.fromkeys((*figures, "lost_rate", "limited_by", "problem"))}
-    row |= {"seeds": len(by_seed), "trace": deciding.summary["trace"], "stand_in": deciding.summary["stand_in"]}
+def _row(
+    question: Question, by_seed: list[Trials], deciding: Trial, price: float | None, are_resamples: bool
+) -> dict[str, Any]:
+    find, rule, name, scenario = question.find, question.rule, ANSWERS[question.find], deciding.scenario
+    figures = (*(name + end for end in _ENDS), "qps", "gpus", "gpu_hours", "cost", "cost_per_million_tokens")
+    row: dict[str, Any] = {"policy": scenario.policy, **dict.fromkeys((*figures, *LATENCIES, "lost_rate"))}
+    row |= {"limited_by": None, "problem": None, "rule": rule.name, "seeds": len(by_seed)}
+    row |= {key: deciding.summary[key] for key in ("trace", "stand_in")}
     if deciding.shortfall:
-        return {**row, "problem": why_none(deciding, find)}
+        row["problem"] = why_none(deciding, find, rule)
+    else:
+        row |= _answer(find, by_seed[:1] if are_resamples else by_seed, deciding, price)
+        row["problem"] = " ".join(filter(None, [row["problem"], too_small_to_decide(deciding.summary, rule)])) or None
+        found = [passed for trials in by_seed if (passed := bracket(trials, find)[0])]
+        if len(found) < len(by_seed):
+            failures = (
+                f"{len(by_seed) - len(found)} of {len(by_seed) - 1} resamples of the trace have no answer at all."
+            )
+            row["problem"] = " ".join(filter(None, [row["problem"], failures, "This one passes only narrowly."]))
+        elif len(found) > 1:
+            ends = (min(found), max(found), *interval(found, are_resamples=are_resamples))
+            row |= {name + end: value for end, value in zip(_ENDS[1:], ends, strict=True)}
+    if find == "load":
+        row |= {f"fair_{name}{end}": row[name + end] if rule.name == "fair" else None for end in _ENDS[:3]}
+    return row
 
-    brackets = [bracket(trials, find) for trials in by_seed]
+
+def _answer(find: Find, by_seed: list[Trials], deciding: Trial, price: float | None) -> dict[str, Any]:
+    scenario, brackets = deciding.scenario, [bracket(trials, find) for trials in by_seed]
     found = [passed for passed, _ in brackets if passed is not None]
     limits = [trials[failed] if failed else None for trials, (_, failed) in zip(by_seed, brackets, strict=True)]
     # A count must do for every seed, and so the worst stands for them.
-    row[name] = statistics.fmean(found) if find == "load" else getattr(scenario, find)
-    if len(found) > 1:
-        row |= {f"{name}_min": min(found), f"{name}_max": max(found)}
+    row: dict[str, Any] = {ANSWERS[find]: statistics.fmean(found) if find == "load" else getattr(scenario, find)}
     answers = [trials[value] for trials, value in zip(by_seed, found, strict=True)]
     summaries = [answer.summary for answer in ([deciding] if find == "concurrency" else answers)]
     row["qps"] = statistics.fmean(summary["requests"] / summary["window_s"] for summary in summaries)
-    row["lost_rate"] = statistics.fmean(summary["lost_rate"] for summary in summaries)
+    for key in (*LATENCIES, "lost_rate"):
+        known = [summary[key] for summary in summaries if summary[key] is not None]
+        row[key] = statistics.fmean(known) if known else None
     row["gpus"] = deciding.summary["gpus"]
-    hours = statistics.fmean(summary["window_s"] for summary in summaries) / 3600
-    row["gpu_hours"] = row["gpus"] * hours
+    row["gpu_hours"] = row["gpus"] * statistics.fmean(summary["window_s"] for summary in summaries) / 3600
     if price is not None:
         good_tokens = statistics.fmean(summary["goodput_tokens_per_s"] * summary["window_s"] for summary in summaries)
         row |= {

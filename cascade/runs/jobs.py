@@ -20,7 +20,7 @@ from cascade.estimator import fill_alone_s
 from cascade.profiles.deployment import Deployment, deploy
 from cascade.progress import Progress
 from cascade.runs.execution import run_experiment
-from cascade.runs.keys import code_version
+from cascade.runs.keys import Keys, code_version
 from cascade.scenario import LOADING_FIELDS, Scenario
 from cascade.scheduler.hooks import Hooks
 from cascade.scheduler.policies import compile_policy, snapshot_of
@@ -77,6 +77,11 @@ class Job(NamedTuple):
     def load_trace(self) -> Trace:
         with _LOADING:  # so that threads do not all load the same one
             return _loaded(*self.source)
+
+
+def loaded_trace(scenario: Scenario) -> Trace:
+    """As a batch loads it, so that a file is read again only if it has changed."""
+    return Job("", scenario, Keys().trace_checksum(scenario)).load_trace()
 
 
 def carry_out(job: Job, trace: Trace, deployment: Deployment, report: Progress, pickled_policy: bytes = b"") -> Outcome:

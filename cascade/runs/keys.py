@@ -18,11 +18,12 @@ from cascade.workload import depends_on_seed
 
 # These only ask for runs or show them. Any other file, new ones too, counts as able to change a run.
 _BYSTANDERS = (
-    *("charts", "cli", "figures", "live", "notebooks", "widgets", "claims.yaml", "vllm_command.py"),
+    *("charts", "cli", "figures", "live", "notebooks", "widgets", "claims.yaml", "commands"),
     *("runs/batch.py", "runs/capacity.py", "runs/explanation.py", "runs/one_request.py", "runs/perfetto.py"),
     *("runs/recordings.py", "runs/simulation.py", "runs/sweep.py", "runs/validation.py", "runs/splits.py"),
     *("runs/capacity_problems.py", "runs/fitting.py", "runs/points.py", "runs/search.py", "runs/session_timeline.py"),
-    "runs/rules.py",
+    *("runs/rules.py", "runs/trials.py", "runs/tuning.py", "runs/intervals.py", "runs/bounds.py", "runs/planning"),
+    "runs/exporting.py",
 )
 
 

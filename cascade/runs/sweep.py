@@ -19,15 +19,16 @@ from cascade.profiles.deployment import deploy
 from cascade.result import LENGTH_BINS
 from cascade.runs.batch import describe_failures, run_batch
 from cascade.runs.execution import warn_of_caveats
-from cascade.runs.jobs import Job, Outcome
+from cascade.runs.jobs import Job, Outcome, loaded_trace
 from cascade.runs.keys import Keys
 from cascade.scenario import LOADING_FIELDS, Scenario, scenario_fields
 from cascade.traces.trace import DEFAULT_CLASS, with_lengths_scaled
+from cascade.workload import depends_on_seed
 
 _WORKLOAD_FIELDS = LOADING_FIELDS.keys() - {"seed"}  # another seed is another draw of the same workload
 # Any other field, new ones too, counts as able to move a derived target.
 _NO_BEARING_ON_TARGETS = {
-    *("load", "qps", "concurrency", "start_s", "duration_s", "sample", "warmup_s"),
+    *("load", "qps", "concurrency", "start_s", "duration_s", "sample", "resample", "warmup_s"),
     *("instances", "policy", "router", "slo", "backend"),
     *(*TWO_POOL_FIELDS, "draft_tokens", "accepted_tokens"),
 }
@@ -76,6 +77,9 @@ def sweep(
     ]
     if failures := describe_failures(scenarios, outcomes):
         warnings.warn(f"{failures} See the error column.", CascadeWarning, stacklevel=2)
+    if len(values.get("seed", ())) > 1 and not all(map(_is_changed_by_seed, scenarios)):
+        message = "No seed changes a recorded trace, so those runs are identical. Set resample=True to draw from it."
+        warnings.warn(message, CascadeWarning, stacklevel=2)
     warn_of_caveats(outcome.get("provenance", {}) for outcome in outcomes)
     table = pl.DataFrame(rows, infer_schema_length=None)
     return table.select(pl.exclude("error"), pl.col("error").cast(pl.String))
@@ -110,6 +114,13 @@ def with_targets_of(base: Scenario, variants: Iterable[Scenario]) -> list[Scenar
             return variant
 
     return list(map(held, variants))
+
+
+def _is_changed_by_seed(scenario: Scenario) -> bool:
+    try:
+        return depends_on_seed(scenario) or bool(scenario.qps and not loaded_trace(scenario).has_arrivals)
+    except CascadeError:  # its run has said so
+        return True
 
 
 def _can_be_deployed(scenario: Scenario) -> bool:

@@ -9,6 +9,7 @@ if not all(map(importlib.util.find_spec, ("anywidget", "ipywidgets"))):
 
 from cascade.widgets.budget_explorer import BudgetExplorer
 from cascade.widgets.inspector import Inspector
+from cascade.widgets.planner import Planner
 from cascade.widgets.what_if import WhatIf
 
-__all__ = ["BudgetExplorer", "Inspector", "WhatIf"]
+__all__ = ["BudgetExplorer", "Inspector", "Planner", "WhatIf"]

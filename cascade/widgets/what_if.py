@@ -18,8 +18,7 @@ from cascade.charts.tables import Page, Row
 from cascade.errors import CascadeError
 from cascade.profiles.deployment import deploy
 from cascade.runs.execution import run_experiment
-from cascade.runs.jobs import Job, usable_cores
-from cascade.runs.keys import Keys
+from cascade.runs.jobs import loaded_trace, usable_cores
 from cascade.runs.simulation import Comparison, Result, as_result
 from cascade.scenario import Scenario, scenario_fields
 from cascade.widgets import what_if_chart
@@ -165,9 +164,7 @@ def _run_policies(scenario: Scenario, policies: Sequence[str], report: Report) -
     if not policies:
         raise CascadeError("No policy is ticked, so there is nothing to run. Tick at least one.")
     deployment = deploy(scenario)
-    # As a sweep loads it, so that a file is read again only if it has changed.
-    trace = Job("", scenario, Keys().trace_checksum(scenario)).load_trace()
-    experiment, ended = assemble(scenario, trace, deployment), dict.fromkeys(policies, 0)
+    experiment, ended = assemble(scenario, loaded_trace(scenario), deployment), dict.fromkeys(policies, 0)
 
     def run(policy: str) -> tuple[Result, pl.DataFrame]:
         def report_own(requests: int) -> None:

@@ -6,15 +6,12 @@ import polars as pl
 import pytest
 
 import cascade
-from cascade.figures import capacities
-from cascade.figures.capacities import CHUNK_SIZES
 from cascade.figures.operating_point import clusters
 from cascade.figures.plan import STUDIES, notebook_parameters, plan
 from cascade.figures.recipes.capacity import CarryOver
 from cascade.figures.recipes.disaggregation import Disaggregation
 from cascade.figures.setup import Setup
 from cascade.runs.rules import SERVICE, shortfall
-from cascade.runs.search import search
 from cascade.traces import public
 
 NAMES = sorted(path.stem for path in STUDIES.glob("*.ipynb"))
@@ -44,8 +41,7 @@ def summary_of(scenario, **changes):
 
 
 def passes(scenario, **changes):
-    summary = summary_of(scenario, **changes)
-    return summary["violation_rate"] <= 0.1 and max(summary["violation_rate_by_length"]) <= 0.2
+    return not shortfall(summary_of(scenario, **changes), SERVICE)
 
 
 def test_the_command_takes_a_study_by_name_or_a_whole_group():
@@ -67,41 +63,28 @@ def test_a_report_covers_the_papers_three_models_unless_told_otherwise():
     assert models("capacity", models="qwen3-32b") == ["qwen3-32b"]
 
 
-def test_each_capacity_passes_and_no_other_chunk_size_goes_much_further(cluster):
-    table = cascade.Figure("study_capacity", **SMALL, policies="fcfs,qoserve").table
-    assert table.select("policy", "chunk").rows() == [("fcfs", "own"), ("qoserve", "own"), ("fcfs", "best")]
-    loads = table["fair_capacity_load"]
-    for policy, size, load in table.select("policy", "chunk_size", "fair_capacity_load").rows():
-        assert passes(cluster, policy=policy, chunk_size=size, load=load)
-    assert table["capacity_ratio"].to_list() == pytest.approx(list(loads / loads[0]))
-    assert not any(passes(cluster, policy="fcfs", chunk_size=size, load=1.05 * loads[2]) for size in CHUNK_SIZES)
-
-
-def test_tuning_the_chunk_size_does_not_move_derived_targets(own_trace, monkeypatch):
-    targets = {}
-
-    def watched_search(*arguments, **options):
-        searches = search(*arguments, **options)
-        for one, trials in searches.items():
-            targets.setdefault(one.chunk_size, []).extend(trial.provenance["slo"] for trial in trials.values())
-        return searches
-
-    monkeypatch.setattr(capacities, "search", watched_search)
-    parameters = {"models": "qwen3-32b", "traces": own_trace, "policies": "sjf", "quick": True}
-    cascade.Figure("study_capacity", **parameters)
+def test_each_capacity_passes_under_its_settings_and_the_clusters_own_targets(own_trace):
+    parameters = {"models": "qwen3-32b", "traces": own_trace, "policies": "fcfs,sjf", "quick": True}
+    table = cascade.Figure("study_capacity", **parameters).table
     (cluster,) = clusters(Setup.checked(parameters)).values()
-    held = targets_of(cluster)
-    assert {size: all(one == held for one in tried) for size, tried in targets.items()} == dict.fromkeys(
-        CHUNK_SIZES, True
-    )
-    assert targets_of(cluster, chunk_size=256)["default"]["ttft_s"] > 1.1 * held["default"]["ttft_s"]
+    held = cluster.replace(slo=targets_of(cluster))
+    assert table["chunk"].to_list() == ["best", "own"] * 2
+    for row in table.to_dicts():
+        settings = {name: row[name] for name in ("policy", "chunk_size", "max_batch_size", "router")}
+        assert passes(held, **settings, load=round(row["capacity_load"], 6))
+        assert not passes(held, **settings, load=1.05 * row["capacity_load"])
+    loads = table["capacity_load"]
+    assert table["capacity_ratio"].to_list() == pytest.approx(list(loads / loads[0]))
+    assert loads[0] > loads[1]
+    assert targets_of(cluster, chunk_size=table["chunk_size"][0]) != targets_of(cluster)
 
 
 def test_other_hardware_is_held_to_the_same_derived_targets(own_trace):
-    parameters = {"models": "qwen2.5-72b-mha", "traces": own_trace, "policies": "fcfs", "overrides": {"instances": 1}}
+    held = {"instances": 1, "chunk_size": 512, "max_batch_size": 128}
+    parameters = {"models": "qwen2.5-72b-mha", "traces": own_trace, "policies": "fcfs", "overrides": held}
     table = cascade.Figure("study_carry_over", **parameters, quick=True).table
     (cluster,) = clusters(Setup.checked(parameters)).values()
-    load = table.filter(change="H100 with PCIe")["fair_capacity_load"].item()
+    load = table.filter(change="H100 with PCIe")["capacity_load"].item()
     slower = cluster.replace(policy="fcfs", hardware="h100", slo=targets_of(cluster))
     assert passes(slower, load=load)
     assert not passes(slower, load=1.03 * load)
@@ -170,6 +153,7 @@ def test_the_study_of_kv_size_sets_the_bound_between_restoring_everything_and_no
     assert hit_rates["cascade+restore-none"] <= hit_rates["cascade"] < hit_rates["cascade+restore-all"]
 
 
+@pytest.mark.filterwarnings("ignore:With prefill_instances at 0")
 def test_each_layout_of_the_disaggregation_study_passes_the_service_rule_at_its_capacity_and_not_far_beyond():
     overrides = {"duration_s": 120, "instances": 2}
     table = cascade.Figure("study_disaggregation", **{**SMALL, "overrides": overrides}, policies="fcfs").table

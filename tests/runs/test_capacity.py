@@ -1,5 +1,6 @@
-"""Fair capacity, and the fewest instances."""
+"""Capacity under either rule, its tuning and its intervals, and the fewest instances."""
 
+import itertools
 import json
 
 import pytest
@@ -8,6 +9,11 @@ from typer.testing import CliRunner
 import cascade
 from cascade import CascadeError
 from cascade.cli.app import app
+from cascade.runs.intervals import interval
+from cascade.runs.rules import SERVICE, shortfall
+from cascade.runs.tuning import BATCH_SIZES, CHUNK_SIZES
+
+pytestmark = pytest.mark.filterwarnings("ignore:The fair rule's answer fails")
 
 SMALL = cascade.Scenario(trace="mixed", duration_s=60, instances=2, model="llama3-70b")
 
@@ -32,7 +38,7 @@ def test_a_steady_stream_can_come_as_fast_as_it_is_served(steady):
     scenario, alone_s = steady
     (row,) = cascade.capacity(scenario, ["fcfs"], gpu_hour_price=3).table.to_dicts()
     assert 1 / alone_s / 1.02 <= row["fair_capacity_load"] <= 1.001 / alone_s
-    assert (row["seeds"], row["fair_capacity_load_min"]) == (1, None)  # no seed changes a file
+    assert row["capacity_load"] == row["fair_capacity_load"]
     hours = 399 / row["fair_capacity_load"] / 3600
     assert (row["gpus"], row["gpu_hours"], row["cost"]) == pytest.approx((4, 4 * hours, 12 * hours))
     assert row["cost_per_million_tokens"] == pytest.approx(12 * hours / 400 * 1e6)
@@ -116,3 +122,94 @@ def test_the_command(steady, tmp_path):
     assert json.loads(CliRunner().invoke(app, [*command, "--json"]).stdout) == table.to_dicts()
     loads = " ".join(f"{load:.3g}" for load in table["fair_capacity_load"])
     assert f"Fair capacity, load {loads}" in " ".join(CliRunner().invoke(app, command).stdout.split())
+
+
+@pytest.fixture
+def one_class_starves(table_trace):
+    """Every twentieth request is of a class whose target no cluster meets."""
+    rows = ((at / 4, 2000, 2, "rare" if at % 20 == 0 else "usual") for at in range(2000))
+    slo = {"rare": {"ttft_s": 0.001}, "usual": {"ttft_s": 1}}
+    return cascade.Scenario(trace=table_trace(*rows), model="llama3-70b", instances=1, slo=slo)
+
+
+def test_a_fair_answer_that_fails_the_service_rule_is_warned_of(one_class_starves):
+    with pytest.warns(cascade.CascadeWarning, match="under fcfs, 0.0% of class rare meet the SLO, and 90% must"):
+        (row,) = cascade.capacity(one_class_starves, "fcfs", seeds=1).table.to_dicts()
+    summary = cascade.simulate(one_class_starves.replace(policy="fcfs", load=row["capacity_load"])).summary
+    for key in ("ttft_p90_s", "ttft_p99_s", "tpot_p90_s", "tpot_p99_s", "lost_rate"):
+        assert row[key] == summary[key]
+
+
+def test_no_answer_names_the_rule_the_group_and_the_remedy(one_class_starves):
+    (row,) = cascade.capacity(one_class_starves, "fcfs", find="instances", rule="service").table.to_dicts()
+    assert row["fewest_instances"] is None
+    assert row["problem"].startswith("No size meets the SLO under the service rule.")
+    assert "0.0% of class rare" in row["problem"]
+    assert "loosen the TTFT target" in row["problem"]
+
+
+def test_tuning_finds_what_a_grid_finds_under_the_same_targets():
+    base = SMALL.replace(router="load-aware", model="Qwen/Qwen3-32B", max_model_len=40_960, trace="chatbot")
+    plain, tuned = (cascade.capacity(base, "fcfs", rule="service", tune=tune, seeds=1) for tune in (False, True))
+    (row,) = tuned.table.to_dicts()
+    assert row["capacity_load"] > 1.1 * plain.table["capacity_load"][0]
+    assert (row["fair_capacity_load"], row["settings"]["router"]) == (None, "load-aware")
+    assert tuned.provenance["slo"] == plain.provenance["slo"]
+    assert "Not tuned, because the scenario sets them: router" in repr(tuned)
+
+    def passes_service(load, **settings):
+        scenario = base.replace(policy="fcfs", load=load, slo=plain.provenance["slo"], **settings)
+        return not shortfall(cascade.simulate(scenario).summary, SERVICE)
+
+    assert passes_service(row["capacity_load"], **row["settings"])
+    grid = ((chunk, batch) for chunk, batch in itertools.product(CHUNK_SIZES, BATCH_SIZES) if batch <= chunk)
+    assert not any(passes_service(1.05 * row["capacity_load"], chunk_size=c, max_batch_size=b) for c, b in grid)
+
+
+def test_a_file_gets_its_own_answer_and_an_interval_from_resamples(tmp_path):
+    cascade.load_trace("chatbot").window(0, 120).save(tmp_path / "log.parquet")
+    scenario = SMALL.replace(trace=tmp_path / "log.parquet", duration_s=None)
+    alone, drawn = (cascade.capacity(scenario, "fcfs", rule="service", seeds=seeds) for seeds in (1, 4))
+    (row,) = drawn.table.to_dicts()
+    assert (row["capacity_load"], row["qps"]) == alone.table.select("capacity_load", "qps").row(0)
+    assert row["capacity_load_low"] < row["capacity_load_min"] < row["capacity_load_max"] < row["capacity_load_high"]
+    assert "with 3 resamples" in repr(drawn)
+
+
+def test_more_seeds_narrow_a_means_interval_and_not_one_traces():
+    """The logarithms, 0, 0.1 and −0.1, have a deviation of 0.1. Student's t for two degrees is 4.303."""
+    values = [1, 1.10517, 0.904837]
+    assert interval(values, are_resamples=True) == pytest.approx((0.6503, 1.5377), abs=1e-3)
+    assert interval(values, are_resamples=False)[1] == pytest.approx(sum(values) / 3 * 1.5377 ** (3**-0.5), abs=1e-3)
+
+
+@pytest.mark.parametrize(("overload", "growth"), [(0.95, 0), (1.25, 0.25)])
+def test_a_queue_that_is_still_growing_is_measured(steady, overload, growth):
+    scenario, alone_s = steady
+    result = cascade.simulate(scenario.replace(policy="fcfs", load=overload / alone_s))
+    assert result.summary["queue_growth_per_s"] == pytest.approx(growth / alone_s, rel=0.1)
+    assert ("still growing" in " ".join(repr(result).split())) == bool(growth)
+
+
+def test_a_burst_that_drains_is_no_growing_queue(play):
+    rows = [(at, 5120, 1) for at in range(100)] + [(60, 5120, 1)] * 60
+    assert play(*rows, policy="fcfs").summary["queue_growth_per_s"] == 0
+
+
+def test_an_answer_that_only_the_traces_end_allows_says_so(steady):
+    scenario = steady[0].replace(slo={"default": {"ttft_s": 10}})
+    assert "still growing" in cascade.capacity(scenario, "fcfs", rule="service", seeds=1).table["problem"][0]
+
+
+def test_a_small_group_that_fails_is_reported_and_does_not_decide(one_class_starves):
+    (row,) = cascade.capacity(
+        one_class_starves.replace(duration_s=200), "fcfs", rule="service", seeds=1
+    ).table.to_dicts()
+    assert row["capacity_load"] > 0
+    assert "0% of the 40 of class rare" in row["problem"]
+
+
+def test_tuning_holds_a_prefill_pools_own_chunk_size():
+    split = SMALL.replace(prefill_instances=1, instances=1, prefill_chunk_size=256, duration_s=20)
+    settings = cascade.capacity(split, "fcfs", rule="service", tune=True, seeds=1).table["settings"][0]
+    assert settings["prefill_chunk_size"] == 256

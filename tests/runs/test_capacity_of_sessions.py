@@ -10,6 +10,8 @@ import cascade
 from cascade import CascadeError, CascadeWarning
 from cascade.cli.app import app
 
+pytestmark = pytest.mark.filterwarnings("ignore:The fair rule's answer fails")
+
 
 @pytest.fixture
 def sessions(saved):
@@ -44,7 +46,7 @@ def test_clients_that_never_pause_each_wait_for_all_the_others(sessions):
     row = plan.table.row(0, named=True)
     assert (row["capacity_concurrency"], row["lost_rate"], row["problem"], row["gpus"]) == (6, 0, None, 4)
     assert row["qps"] == pytest.approx(1 / alone_s, rel=0.01)
-    assert plan.runs.filter(concurrency=7)["passes"].to_list() == [False]
+    assert plan.runs.filter(concurrency=7, resample=False)["passes"].to_list() == [False]
     assert "Concurrent sessions 6" in " ".join(repr(plan).split())
     assert "Concurrent sessions" in cascade.charts.attainment(plan).to_json()
 
@@ -83,7 +85,8 @@ def test_what_is_lost_at_the_answer_shows_and_is_warned_of_once(sessions):
         warnings.simplefilter("always", CascadeWarning)
         plan = cascade.capacity(scenario.replace(concurrency=64), ["fcfs", "edf"], find="concurrency", bin_attainment=0)
     assert plan.table["lost_rate"].to_list() == pytest.approx([0.05, 0.05])
-    assert ["max_model_len" in str(warning.message) for warning in caught] == [True]
+    assert ["max_model_len" in str(warning.message) for warning in caught] == [True, False]
+    assert "fails the service rule" in str(caught[1].message)
     assert " ".join(repr(plan).split()).count("longer than max_model_len") == 1
 
 

@@ -113,3 +113,13 @@ def test_an_address_where_nobody_answers(monkeypatch):
         ours.bind(("127.0.0.1", 0))
         with pytest.raises(cascade.CascadeError, match="No Dask scheduler answers"):
             cascade.sweep(cascade.Scenario(trace="reasoning"), scheduler=f"127.0.0.1:{ours.getsockname()[1]}")
+
+
+@pytest.mark.filterwarnings("ignore:.*was measured up to")
+def test_a_plan_on_the_cluster_is_the_local_one(cluster, empty_cache):
+    held = {"hardware": "h200", "tensor_parallel": 2, "prefill_instances": 0, "dram_gb": 0, "policy": "fcfs"}
+    slo = {"default": {"ttft_s": 2, "tpot_s": 0.04}}
+    scenario = cascade.Scenario(trace="chatbot", duration_s=30, model="Qwen/Qwen3-32B", slo=slo, **held)
+    remote = cascade.plan(scenario, scheduler=cluster.client)
+    shutil.rmtree(empty_cache)
+    assert remote.scenarios == cascade.plan(scenario).scenarios

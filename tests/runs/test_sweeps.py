@@ -53,7 +53,8 @@ def test_sweeps_share_their_runs_unless_told_not_to():
 
 def test_a_changed_file_is_run_again_and_a_seed_that_changes_nothing_is_not(table_trace, empty_cache):
     base = BASE.replace(trace=table_trace((0, 100, 5)))
-    assert cascade.sweep(base, seed=[0, 1, 2])["requests"].to_list() == [1, 1, 1]
+    with pytest.warns(cascade.CascadeWarning, match="No seed changes"):
+        assert cascade.sweep(base, seed=[0, 1, 2])["requests"].to_list() == [1, 1, 1]
     assert len(list(empty_cache.iterdir())) == 1
     table_trace((0, 100, 5), (1, 100, 5))
     assert cascade.sweep(base)["requests"].to_list() == [2]

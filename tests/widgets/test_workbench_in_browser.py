@@ -23,13 +23,13 @@ def lab(browser, tmp_path_factory):
 def show(lab, request):
     pages = []
 
-    def show(source):
-        pages.append(lab.open_widget(f"import cascade\n{source}"))
+    def show(source, has_chart=True):
+        pages.append((lab.open_widget if has_chart else lab.open_cell)(f"import cascade\n{source}"))
         return pages[0]
 
     yield show
     if folder := os.environ.get("CASCADE_SCREENSHOTS"):
-        pages[0].locator(".jp-OutputArea-output:has(.vega-embed)").screenshot(
+        pages[0].locator(".jp-OutputArea-output:has(.widget-gridbox)").screenshot(
             path=Path(folder, f"{request.node.name}.png")
         )
     pages[0].close()
@@ -86,3 +86,18 @@ def test_the_inspector(show, lab):
     page.get_by_role("button", name="Save for Perfetto").click()
     expect(page.get_by_text("Open it at ui.perfetto.dev")).to_be_visible()
     assert json.loads((lab.folder / f"fcfs-request-{number.replace(',', '')}.json").read_text())["traceEvents"]
+
+
+def test_the_planner(show):
+    workload = 'trace="chatbot", duration_s=60, model="Qwen/Qwen3-32B", tensor_parallel=2, prefill_instances=0'
+    page = show(f'cascade.widgets.Planner(cascade.Scenario({workload}), {{"h200": 3.5}})', has_chart=False)
+    page.get_by_label("TTFT target, s").fill("<b>2")
+    page.get_by_role("button", name="Plan", exact=True).click()
+    expect(page.locator(".jp-OutputArea").get_by_role("alert")).to_contain_text("not '<b>2'")
+    page.get_by_label("TTFT target, s").fill("2")
+    page.get_by_label("TPOT target, s").fill("0.04")
+    page.get_by_role("button", name="Plan", exact=True).click()
+    expect(page.get_by_text("Stock vLLM needs")).to_be_visible()
+    expect(page.get_by_alt_text("Cost against latency")).to_be_visible()
+    page.get_by_label("b200, an hour").first.fill("5")
+    expect(page.get_by_text("The controls have changed")).to_be_visible()

@@ -31,7 +31,7 @@ _ALL: tuple[Recipe, ...] = (
     load.TtftByLoad(),
     violations.ByClass(),
     sensitivity.Ablation(),
-    capacity.FairCapacity(),
+    capacity.ServiceCapacity(),
     capacity.CarryOver(),
     disaggregation.Disaggregation(),
     kv_size.KvSize(),

@@ -1,4 +1,4 @@
-"""The studies that run each policy at its fair capacity, or beyond that of the baseline."""
+"""The studies that run each policy at its service capacity, or beyond that of the baseline."""
 
 import altair as alt
 import polars as pl
@@ -12,9 +12,11 @@ from cascade.figures.recipe import QWEN, Numbers, Recipe, by_policy, span
 from cascade.figures.runs import SERIES, over_seeds
 from cascade.figures.setup import Setup
 from cascade.runs.sweep import with_targets_of
+from cascade.runs.tuning import TUNED_FIELDS
 from cascade.traces import public
 
 _RECORDED = ("mooncake", "azure")
+_TUNED_S, _CARRY_OVER_S = 2400, 1200  # of each trace, since tuning takes dozens of runs a policy
 _CHANGES: dict[str, dict[str, object]] = {
     "native GQA": {"model": "qwen2.5-72b"},
     "H100 with PCIe": {"hardware": "h100"},
@@ -23,60 +25,72 @@ _CHANGES: dict[str, dict[str, object]] = {
 _CASE_SERIES = (*Case._fields, "policy")
 
 
-class FairCapacity(Recipe):
+def _for(setup: Setup, duration_s: float) -> Setup:
+    return setup.model_copy(update={"overrides": {"duration_s": duration_s, **setup.overrides}})
+
+
+class ServiceCapacity(Recipe):
     name = "study_capacity"
-    title = "Study. Fair capacity, against strong baselines"
-    own_load = "at each policy's fair capacity"
+    title = "Study. Service capacity, with every policy tuned"
+    own_load = "at each policy's service capacity"
+
+    def adapt(self, setup: Setup) -> Setup:
+        return _for(setup, _TUNED_S)
 
     def tabulate(self, setup: Setup) -> Numbers:
-        table = capacities(setup, cases_of(setup), with_best_chunk=True)
-        by = [*SERIES, "chunk", "chunk_size"]
-        loads = over_seeds(table, by, "fair_capacity_load", "capacity_ratio", logarithmic=True)
-        served = over_seeds(table, by, "goodput_share", "worst_class_violation_rate")
+        table = capacities(setup, cases_of(setup), with_untuned=True)
+        by = [*SERIES, "chunk", *TUNED_FIELDS]
+        loads = over_seeds(
+            table, by, "capacity_load", "capacity_ratio", "fair_capacity_load", "ttft_p99_s", logarithmic=True
+        )
+        served = over_seeds(table, by, "goodput_share", "worst_class_violation_rate", "lost_rate")
         return Numbers(loads.join(served, by, maintain_order="left"))
 
     def draw(self, numbers: Numbers, setup: Setup) -> Chart:
-        x = marks.times(f"Fair capacity ÷ {setup.baseline}")
-        bars = marks.policy_rows("capacity_ratio", x, setup.policies).transform_filter(chunk="own")
-        best = alt.Chart().transform_filter(chunk="best").encode(marks.row_of("policy", setup.policies))
-        diamonds = best.mark_point(shape="diamond", filled=True, opacity=1, size=60, color="white", stroke="#333333")
-        sizes = best.mark_text(align="left", dx=6, fontSize=10, x="width").encode(text="chunk_size:Q")
-        layers = alt.layer(bars, marks.level(1, vertical=True), diamonds.encode(x="capacity_ratio:Q"), sizes)
-        key = alt.Title(
-            "A diamond marks the best chunk size, given at the right.", orient="bottom", fontWeight="normal"
-        )
+        x = marks.times(f"Service capacity ÷ tuned {setup.baseline}")
+        bars = marks.policy_rows("capacity_ratio", x, setup.policies).transform_filter(chunk="best")
+        own = alt.Chart().transform_filter(chunk="own").encode(marks.row_of("policy", setup.policies))
+        diamonds = own.mark_point(shape="diamond", filled=True, opacity=1, size=60, color="white", stroke="#333333")
+        layers = alt.layer(bars, marks.level(1, vertical=True), diamonds.encode(x="capacity_ratio:Q"))
+        key = alt.Title("A diamond marks the policy before tuning, on one seed.", orient="bottom", fontWeight="normal")
         return alt.vconcat(
             marks.panels(layers, numbers.table, "model", 260, 22 * len(setup.policies)).properties(title=key)
         )
 
     def conclude(self, table: pl.DataFrame, setup: Setup) -> str:
-        def means(chunk: str) -> str:
-            groups = table.filter(chunk=chunk).group_by("policy", maintain_order=True)
-            figures = groups.agg(geometric_mean("capacity_ratio"), is_whole=pl.col("capacity_ratio").null_count() == 0)
-            return "; ".join(
-                f"{ratio(value) if is_whole else 'undefined'} under {policy}"
-                for policy, value, is_whole in figures.rows()
-            )
-
-        last = table.filter(pl.col("policy").is_in(setup.policies[-2:]), chunk="own")
+        tuned = table.filter(chunk="best")
+        groups = tuned.group_by("policy", maintain_order=True)
+        figures = groups.agg(geometric_mean("capacity_ratio"), is_whole=pl.col("capacity_ratio").null_count() == 0)
+        means = (
+            f"{ratio(value) if is_whole else 'undefined'} under {name}" for name, value, is_whole in figures.rows()
+        )
+        named = tuned.filter(pl.col("policy").is_in([setup.baseline, *setup.policies[-2:]]))
+        by_tuning = 1 / table.filter(chunk="own", policy=setup.baseline)["capacity_ratio"]
         return (
-            f"As a geometric mean, fair capacity against {setup.baseline} is {means('own')}. "
-            + (f"At each fixed-chunk policy's best chunk size it is {best}. " if (best := means("best")) else "")
-            + "The measure counts requests, not tokens or classes: at its own fair capacity, the share of output "
-            f"tokens within SLO is {by_policy(last, 'goodput_share')}. The violation rate of the worst-served class is "
-            f"{by_policy(last, 'worst_class_violation_rate')}."
+            f"As a geometric mean, service capacity against tuned {setup.baseline} is {'; '.join(means)}. "
+            f"Tuning alone gives {setup.baseline} {span(by_tuning, ratio)} its capacity. At capacity, p99 TTFT is "
+            f"{by_policy(named, 'ttft_p99_s', duration)}."
         )
 
 
 class Overload(Recipe):
     name = "study_plus"
     title = "Study. What cascade-plus gains, and what it costs"
-    own_load = f"at {OVERLOAD}× the first policy's fair capacity"
+    own_load = f"at {OVERLOAD}× the first policy's service capacity, each tuned"
+
+    def adapt(self, setup: Setup) -> Setup:
+        return _for(setup, _TUNED_S)
 
     def tabulate(self, setup: Setup) -> Numbers:
         table = overloaded(setup, cases_of(setup)).rename({"tier2_fraction": "tier2_request_share"})
         gains = ("goodput_share", "violation_rate", "jain_index")
-        costs = ("worst_class_violation_rate", "tier2_request_share", "tier2_wait_p50_s", "tier2_wait_p99_s")
+        costs = (
+            "worst_class_violation_rate",
+            "lost_rate",
+            "tier2_request_share",
+            "tier2_wait_p50_s",
+            "tier2_wait_p99_s",
+        )
         return Numbers(over_seeds(table, SERIES, *gains, *costs, "tpot_mean_s", "tpot_p99_s", "tpot_violation_rate"))
 
     def draw(self, numbers: Numbers, setup: Setup) -> Chart:
@@ -107,10 +121,11 @@ class Overload(Recipe):
 class CarryOver(Recipe):
     name = "study_carry_over"
     title = "Study. Does it carry over?"
-    own_load = f"at each policy's fair capacity, and at {OVERLOAD}× the first policy's"
+    own_load = f"at each tuned policy's service capacity, and at {OVERLOAD}× the first policy's"
 
     def adapt(self, setup: Setup) -> Setup:
         """The recorded traces join a full run of the paper's, once they have been fetched."""
+        setup = _for(setup, _CARRY_OVER_S)
         if setup.quick or not {*setup.traces} <= {*catalog.trace_names()}:
             return setup
         fetched = (name for name in _RECORDED if all(file.path.is_file() for file in public.files_of(name).values()))
@@ -121,17 +136,17 @@ class CarryOver(Recipe):
         if (first := Case(QWEN, setup.traces[0])) in cases:
             changed = with_targets_of(cases[first], (cases[first].replace(**fields) for fields in _CHANGES.values()))
             cases.update(zip((first._replace(change=name) for name in _CHANGES), changed, strict=True))
-        keys = [*_CASE_SERIES, "seed"]
-        table = capacities(setup, cases).select(*keys, "fair_capacity_load", "capacity_ratio")
+        keys, loads = [*_CASE_SERIES, "seed"], ("capacity_load", "capacity_ratio", "fair_capacity_load")
+        table = capacities(setup, cases).select(*keys, *loads)
         table = table.join(overloaded(setup, cases), keys, maintain_order="left")
-        return Numbers(over_seeds(table, _CASE_SERIES, "fair_capacity_load", "capacity_ratio", "goodput_share"))
+        return Numbers(over_seeds(table, _CASE_SERIES, *loads, "goodput_share"))
 
     def draw(self, numbers: Numbers, setup: Setup) -> Chart:
         named = pl.concat_str("trace", "model", pl.col("change").replace("", None), separator=", ", ignore_nulls=True)
         table = numbers.table.with_columns(case=named).sort(pl.col("change") == "", maintain_order=True)
         cases = table["case"].unique(maintain_order=True).to_list()
         axes = {
-            "capacity_ratio": marks.times(f"Fair capacity ÷ {setup.baseline} (logarithmic)")
+            "capacity_ratio": marks.times(f"Service capacity ÷ tuned {setup.baseline} (logarithmic)")
             | {"scale": alt.Scale(type="log", nice=False, padding=14)},
             "goodput_share": marks.percent(
                 f"Tokens within SLO at {OVERLOAD}× {setup.baseline}'s capacity", domain=[0, 1]
@@ -147,12 +162,12 @@ class CarryOver(Recipe):
 
     def conclude(self, table: pl.DataFrame, setup: Setup) -> str:
         *_, rival, newcomer = (setup.baseline, *setup.policies)
-        load = pl.col("fair_capacity_load")
+        load = pl.col("capacity_load")
         gain = load / load.filter(policy=rival).first().over(Case._fields)
         gains = table.with_columns(gain=gain).filter(policy=newcomer)
         recorded = gains.filter(pl.col("trace").is_in(_RECORDED))["gain"]
         return (
-            f"Over {len(gains)} cases, fair capacity against {setup.baseline} is "
+            f"Over {len(gains)} cases, service capacity against tuned {setup.baseline} is "
             f"{by_policy(table, 'capacity_ratio', ratio)}. "
             f"Against {rival}, {newcomer} has {span(gains['gain'], ratio)}"
         ) + (

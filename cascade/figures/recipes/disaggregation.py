@@ -15,12 +15,13 @@ from cascade.charts.labels import duration, ratio
 from cascade.charts.marks import Chart
 from cascade.figures.recipe import Numbers, Recipe, span
 from cascade.figures.runs import over_seeds
-from cascade.figures.setup import Setup
+from cascade.figures.setup import Setup, draw_of
 from cascade.result import Find
 from cascade.runs.rules import SERVICE
-from cascade.runs.search import bracket, search
+from cascade.runs.search import NEAR, Question, bracket, edge
 from cascade.runs.splits import splits_of
 from cascade.runs.sweep import with_targets_of
+from cascade.runs.trials import Steps, carried_out, side_by_side, tried
 from cascade.scenario import Scenario
 from cascade.traces.loading import load_trace
 from cascade.traces.trace import Trace, conversations, in_arrival_order, select
@@ -144,28 +145,27 @@ def _shorter_sessions(seed: int, most_tokens: int) -> Trace:
 
 
 def _capacities(setup: Setup, together: Scenario, trace: str) -> dict[_Point, _Answer]:
-    """Another chunk size is searched only if it passes beyond the best so far."""
     find: Find = "concurrency" if together.concurrency else "load"
     layouts = [together.replace(decode_router="least-loaded"), *splits_of(together)]
     series = {name: {"policy": name} for name in setup.policies}
     series |= {f"{setup.subject}+{rule}": {"policy": setup.subject, "local_prefill": rule} for rule in _LOCAL_RULES}
     starts = {
-        _Point(name, layout.prefill_instances, seed): _within_context(layout.replace(**fields, seed=seed))
+        _Point(name, layout.prefill_instances, seed): _within_context(layout.replace(**fields, **draw_of(seed)))
         for (name, fields), layout, seed in itertools.product(series.items(), layouts, setup.seeds_for(trace))
         if layout.prefill_instances or "local_prefill" not in fields
     }
-    best = dict.fromkeys(starts, _Answer(None, together.chunk_size))
-    for size in dict.fromkeys([together.chunk_size, *_CHUNK_SIZES]):
-        is_first = size == together.chunk_size
-        hopefuls = {
-            point: start.replace(chunk_size=size, **({find: beyond} if (beyond := best[point].capacity) else {}))
-            for point, start in starts.items()
-            if size >= start.max_batch_size
-        }
-        hopefuls = dict(zip(hopefuls, with_targets_of(together, hopefuls.values()), strict=True))
-        stride = 2 if is_first else 1.04
-        searches = search(hopefuls, find, SERVICE, stride=stride, upwards_only=not is_first, scheduler=setup.scheduler)
-        for point, trials in searches.items():
-            if ((passed := bracket(trials, find)[0]) or 0) > (best[point].capacity or 0):
-                best[point] = _Answer(passed, size)
+    searches = {point: _at_best_chunk(start, together, Question(find, SERVICE)) for point, start in starts.items()}
+    return carried_out(side_by_side(searches), scheduler=setup.scheduler)
+
+
+def _at_best_chunk(start: Scenario, together: Scenario, question: Question) -> Steps[_Answer]:
+    """Another chunk size is searched only if it passes at the best capacity so far."""
+    best = _Answer(None, start.chunk_size)
+    for size in dict.fromkeys([start.chunk_size, *(size for size in _CHUNK_SIZES if size >= start.max_batch_size)]):
+        so_far = {question.find: best.capacity} if best.capacity else {}
+        (hopeful,) = with_targets_of(together, [start.replace(chunk_size=size, **so_far)])
+        is_first = size == start.chunk_size
+        if is_first or not (yield from tried([hopeful], SERVICE))[0].shortfall:
+            passed, _ = bracket((yield from edge(hopeful, question, 2 if is_first else NEAR)), question.find)
+            best = _Answer(passed, size) if (passed or 0) > (best.capacity or 0) else best
     return best

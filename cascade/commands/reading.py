@@ -1,24 +1,18 @@
 """Reading a deployment from the command line that starts it in vLLM."""
 
-import contextlib
-import itertools
-import json
 import re
-import shlex
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from cascade import storage
+from cascade import catalog
+from cascade.commands import add_ons
+from cascade.commands.flags import Flags, words_of
 from cascade.errors import CascadeError, CascadeWarning
+from cascade.fields import POOL_FIELDS
 from cascade.models.sources import load_model
 from cascade.scenario import Scenario
 
-_SHORT = {
-    **{"-tp": "tensor-parallel-size", "-dp": "data-parallel-size", "-ep": "enable-expert-parallel"},
-    **{"-pp": "pipeline-parallel-size", "-dcp": "decode-context-parallel-size", "-q": "quantization"},
-    **{"-pcp": "prefill-context-parallel-size", "-sc": "speculative-config", "-cc": "compilation-config"},
-}
 _COUNTS = {
     **{"tensor-parallel-size": "tensor_parallel", "max-num-batched-tokens": "chunk_size", "block-size": "block_size"},
     **{"max-num-seqs": "max_batch_size", "max-cudagraph-capture-size": "cudagraph_tokens"},
@@ -42,7 +36,7 @@ _OTHERS = (
 _SPECULATION = {"spec-method": "method", "spec-model": "model", "spec-tokens": "num_speculative_tokens"}
 _DRAFTS_EXAMPLE = """'{"method": "mtp", "num_speculative_tokens": 2}'"""
 _STARTS_SERVER = re.compile(r"serve|.*\.api_server|.*vllm-openai(:.*)?")  # the last is Docker's image
-_ENDS_COMMAND = ("|", "||", "&", "&&", ";", "#")
+_ALLOWS_LONG = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
 _EXAMPLE = '"vllm serve Qwen/Qwen3-32B --tensor-parallel-size 2"'
 
 
@@ -52,14 +46,55 @@ def from_vllm(command: str, **fields: Any) -> Scenario:
     A warning names the flags that the simulation ignores.
 
     Args:
-        command: Such as `vllm serve Qwen/Qwen3-32B --tensor-parallel-size 2`.
+        command: Such as `vllm serve Qwen/Qwen3-32B --tensor-parallel-size 2`, or a script that `plan` wrote.
         **fields: Fields of a `Scenario`, such as `hardware` and `trace`. They come before the command's.
     """
     return Scenario(**{**fields_of(command, fields), **fields})
 
 
 def fields_of(command: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    flags = _Flags(command)
+    """Of one server; or of a script, with LMCache's server, or a prefill server and a decode server."""
+    words = words_of(command)
+    starts = [at for at, word in enumerate(words) if _STARTS_SERVER.fullmatch(word)]
+    if not starts:
+        raise CascadeError(f"That is not a vLLM command. Give one like {_EXAMPLE}, in quotes.")
+    lmcache = next((at for at in range(len(words)) if words[at : at + 2] == ["lmcache", "server"]), None)
+    starts = [
+        starts[0],
+        *(at for at in starts[1:] if words[at - 1] == "vllm" and at > starts[0] + 2),
+    ]  # not Docker's own
+
+    def flags_from(start: int, known: tuple[str, ...] = ()) -> Flags:
+        later = (at - 1 for at in (*starts, (lmcache or 0) + 1) if at > start + 1)
+        return Flags(words[start + 1 : min(later, default=len(words))], known)
+
+    variables = [word.partition("=")[0] for word in words[: starts[0]] if re.match(r"VLLM_\w+=", word)]
+    ignored, by_role = [name for name in variables if name != _ALLOWS_LONG], dict[str, dict[str, Any]]()
+    for flags in (flags_from(start, (*_COUNTS, *_SWITCHES, *_REFUSED, *_OTHERS)) for start in starts):
+        role, has_tiers = add_ons.connectors(flags, has_peer=len(starts) > 1)
+        if role in by_role:
+            continue
+        fields = by_role[role] = _server_fields(flags, overrides, is_long=_ALLOWS_LONG in variables)
+        if has_tiers:
+            fields |= add_ons.tiers(None if lmcache is None else flags_from(lmcache + 1), overrides)
+        ignored += [f"--{name}" for name in flags]
+    if ignored:
+        message = f"The simulation ignores these parts of the vLLM command: {', '.join(dict.fromkeys(ignored))}."
+        warnings.warn(message, CascadeWarning, stacklevel=3)
+    if by_role.keys() != {add_ons.PRODUCER, add_ons.CONSUMER}:
+        return next(iter(by_role.values()))
+    prefill, decode = by_role[add_ons.PRODUCER], by_role[add_ons.CONSUMER]
+    shared = {name: value for name, value in prefill.items() if name not in POOL_FIELDS}
+    return shared | decode | {f"prefill_{name}": prefill[name] for name in POOL_FIELDS if name in prefill}
+
+
+def _server_fields(flags: Flags, overrides: Mapping[str, Any], *, is_long: bool) -> dict[str, Any]:
+    stretchers = [
+        f"{name}{value}" for name, value in flags.items() if name.startswith(("hf-overrides", "rope-scaling"))
+    ]
+    is_long = is_long or any(re.search("rope|max.position", each) for each in stretchers)
+    if re.fullmatch(r'\{"max_position_embeddings": ?\d+\}', str(flags.get("hf-overrides"))):
+        del flags["hf-overrides"]
     for name, harmless in _REFUSED.items():
         if flags.number(name, harmless) != harmless:
             raise CascadeError(f"Cascade does not model vLLM's --{name}. Leave it out, and size the rest without it.")
@@ -70,7 +105,7 @@ def fields_of(command: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
     if flags.get("max-model-len") in ("auto", "-1"):
         del flags["max-model-len"]
     offloaded_gib = flags.number("kv-offloading-size")
-    fields = {
+    fields: dict[str, Any] = {
         **{field: flags.count(name) for name, field in _COUNTS.items()},
         **{field: flags.switch(name) for name, field in _SWITCHES.items()},
         "max_model_len": flags.count("max-model-len"),
@@ -80,7 +115,7 @@ def fields_of(command: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
         "dram_gb": offloaded_gib and offloaded_gib * 2**30 / 1e9,
         "expert_load": "balanced" if flags.switch("enable-eplb") else None,
         "draft_tokens": _draft_tokens(flags),
-        "extended_context": flags.stretches_context or None,
+        "extended_context": is_long or None,
         **({"cudagraph_tokens": 0} if flags.switch("enforce-eager") else {}),
     }
     fields = {
@@ -89,20 +124,16 @@ def fields_of(command: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
         "tensor_parallel": 1,
         **{k: v for k, v in fields.items() if v is not None},
     }
-    fields |= _layout(flags, fields)
-    if ignored := [*flags.variables, *(f"--{name}" for name in flags)]:
-        message = f"The simulation ignores these parts of the vLLM command: {', '.join(ignored)}."
-        warnings.warn(message, CascadeWarning, stacklevel=3)
+    fields |= _layout(flags, fields) | add_ons.hook(flags)
+    if fields.get("policy") in catalog.SIZE_THEIR_STEPS:
+        stock = Scenario(preset="vllm", **{name: overrides[name] for name in overrides.keys() & {"hardware"}})
+        fields["chunk_size"] = max(catalog.LEAST_LIVE_CHUNK, fields.setdefault("max_batch_size", stock.max_batch_size))
     return fields
 
 
-def _draft_tokens(flags: "_Flags") -> int | None:
+def _draft_tokens(flags: Flags) -> int | None:
     """vLLM takes the config as JSON, key by key after a dot, or through flags of their own."""
-    config = given = flags.pop("speculative-config", {})
-    with contextlib.suppress(ValueError):
-        config = json.loads(given) if isinstance(given, str) else given
-    if not isinstance(config, dict):
-        raise CascadeError(f"vLLM's --speculative-config needs JSON, as in {_DRAFTS_EXAMPLE}, not {given!r:.60}.")
+    config = flags.mapping("speculative-config", _DRAFTS_EXAMPLE)
     for flag in [flag for flag in flags if flag in _SPECULATION or flag.startswith(("speculative-config.", "sc."))]:
         config[_SPECULATION.get(flag) or flag.partition(".")[2].replace("-", "_")] = flags.pop(flag)
     if not config:
@@ -119,7 +150,7 @@ def _draft_tokens(flags: "_Flags") -> int | None:
     return int(str(tokens))
 
 
-def _layout(flags: "_Flags", fields: Mapping[str, Any]) -> dict[str, Any]:
+def _layout(flags: Flags, fields: Mapping[str, Any]) -> dict[str, Any]:
     """Data-parallel ranks share a model's experts. Without experts they are instances."""
     model, width = load_model(Scenario(model=fields["model"]).model), fields["tensor_parallel"]
     ranks, is_spread = flags.count("data-parallel-size") or 1, flags.switch("enable-expert-parallel")
@@ -130,74 +161,3 @@ def _layout(flags: "_Flags", fields: Mapping[str, Any]) -> dict[str, Any]:
     if per_token and (gpu_bytes := flags.count("kv-cache-memory-bytes")):
         layout["hbm_kv_tokens"] = int(gpu_bytes / per_token) * layout["attention_dp"]
     return layout
-
-
-def _spelt_out(name: str) -> str:
-    """vLLM takes the start of a flag for the flag."""
-    whole = [flag for flag in (*_COUNTS, *_SWITCHES, *_REFUSED, *_OTHERS) if flag.startswith(name)]
-    return whole[0] if len(whole) == 1 and "-" in name else name
-
-
-class _Flags(dict[str, Any]):
-    """Each flag's value, or True. Reading one takes it out, which leaves those that are ignored."""
-
-    def __init__(self, command: str) -> None:
-        try:
-            words = shlex.split(re.sub(r"^\s*#.*|\\\s*\n", " ", command, flags=re.MULTILINE))
-        except ValueError as error:
-            raise CascadeError(f"Cannot read the vLLM command: {error}. Check its quotes.") from None
-        start = next((at for at, word in enumerate(words) if _STARTS_SERVER.fullmatch(word)), None)
-        if start is None:
-            raise CascadeError(f"That is not a vLLM command. Give one like {_EXAMPLE}, in quotes.")
-        self.variables = [word.partition("=")[0] for word in words[:start] if re.match(r"VLLM_\w+=", word)]
-        self._read(itertools.takewhile(lambda word: word not in _ENDS_COMMAND, words[start + 1 :]))
-        if "config" in self:
-            self._read_beneath(str(self.pop("config")))
-        stretchers = [name for name in self if name.startswith(("hf-overrides", "rope-scaling"))]
-        self.stretches_context = "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in self.variables or any(
-            re.search("rope|max.position", f"{name}{self[name]}") for name in stretchers
-        )
-        self.variables = [name for name in self.variables if name != "VLLM_ALLOW_LONG_MAX_MODEL_LEN"]
-
-    def _read(self, words: Iterable[str]) -> None:
-        name = "model"
-        for word in words:
-            if re.match(r"--?[a-zA-Z]", word):
-                flag, has_value, value = word.partition("=")
-                name = _SHORT.get(flag) or _spelt_out(flag.lstrip("-").replace("_", "-"))
-                self[name] = value if has_value else True
-            elif self.get(name, True) is True and word != "serve":
-                self[name] = word
-
-    def _read_beneath(self, path: str) -> None:
-        content = storage.parse_yaml(storage.read_text(path))
-        if not isinstance(content, dict):
-            raise CascadeError(f"{path} is not a vLLM config. That is a mapping, such as `tensor-parallel-size: 2`.")
-        for name, value in content.items():
-            if value is not None:
-                self.setdefault(str(name).replace("_", "-"), value if isinstance(value, bool | dict) else str(value))
-
-    def switch(self, name: str) -> bool | None:
-        on, off = self.pop(name, None), self.pop(f"no-{name}", None)
-        return False if off else None if on is None else bool(on)
-
-    def count(self, name: str) -> int | None:
-        """In vLLM, 1k is 1,000 and 1K is 1,024."""
-        if (value := self.pop(name, None)) is None:
-            return None
-        if not (found := re.fullmatch(r"(\d{1,15}(?:\.\d+(?=[kmg]))?)([kKmMgG]?)", str(value))):
-            raise CascadeError(f"vLLM's --{name} needs a whole number, not {value!r:.40}.")
-        power = " kmg".index(found[2].lower() or " ")
-        return int(float(found[1]) * (1024 if found[2].isupper() else 1000) ** power)
-
-    def number(self, name: str, default: float | None = None) -> float | None:
-        value = self.pop(name, default)
-        try:
-            return None if value is None else float(str(value))
-        except ValueError:
-            raise CascadeError(f"vLLM's --{name} needs a number, not {value!r:.40}.") from None
-
-    def choice(self, name: str, known: Mapping[str, str | None]) -> str | None:
-        if (value := self.pop(name, "auto")) != "auto" and value not in known:
-            raise CascadeError(f"Cascade has no step times for --{name} {value!r:.40}. Use one of {', '.join(known)}.")
-        return known.get(value)

@@ -1,0 +1,148 @@
+"""A plan as a table, with its verdict and its commands."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from cascade.catalog import SIZE_THEIR_STEPS
+from cascade.charts.labels import (
+    assumptions,
+    count,
+    duration,
+    latency_label,
+    parallelism,
+    percent,
+    rule_sentence,
+    targets_note,
+    trace_name,
+)
+from cascade.charts.tables import NOT_MATHEMATICS, Page, Row, escape
+from cascade.errors import printable
+from cascade.result import LATENCIES, PlanRecord, Thresholds
+from cascade.scenario import Scenario
+
+
+def row_names(scenarios: Sequence[Scenario]) -> list[str]:
+    return [
+        printable(f"{rank}. {_gpu_names(each)}, {_scheduler(each)}{', split' * bool(each.prefill_instances)}")
+        for rank, each in enumerate(scenarios, 1)
+    ]
+
+
+def _gpu_names(scenario: Scenario) -> str:
+    return " and ".join(dict.fromkeys(Path(pool.hardware).name for pool in (scenario.prefill_pool, scenario)))
+
+
+def _scheduler(scenario: Scenario) -> str:
+    return "stock vLLM" if scenario.policy == "fcfs" else scenario.policy
+
+
+def workload_line(plan: PlanRecord) -> str:
+    scenario, summary = plan.scenarios[0], plan.rows[0]["summary"]
+    clients = f", from {scenario.concurrency:,} clients" if scenario.concurrency else ""
+    return printable(
+        f"{plan.provenance.get('served_model', scenario.model)} for "
+        f"{trace_name(summary['trace'], summary['stand_in'], scenario)}: {summary['requests']:,} requests over "
+        f"{duration(summary['window_s'])}, or {summary['requests'] / summary['window_s']:,.3g} a second{clients}"
+    )
+
+
+def stress_label(plan: PlanRecord) -> str:
+    return f"{100 * plan.headroom:.3g}% more traffic{' and one instance down' * plan.one_down}"
+
+
+def verdict(plan: PlanRecord) -> str:
+    """The cheapest, and what the hook is worth."""
+
+    def price(row: dict[str, Any]) -> str:
+        gpus = f"{row['gpus']:,} GPU{'s' * (row['gpus'] > 1)} ({_gpu_names(plan.scenarios[plan.rows.index(row)])})"
+        return gpus + (f" at {count(cost)} a month" if (cost := row["cost_per_month"]) else "")
+
+    stock, hooked = (next((row for row in plan.rows if row["is_stock"] == side), None) for side in (True, False))
+    if not (stock and hooked):
+        return f"The cheapest is {price(plan.rows[0])}, with {_scheduler(plan.scenarios[0])}."
+    saved = 1 - (hooked["cost_per_month"] or hooked["gpus"]) / (stock["cost_per_month"] or stock["gpus"])
+    worth = f"The hook saves {saved:.0%}." if saved > 0 else "The hook saves nothing here."
+    return f"Stock vLLM needs {price(stock)}, and Cascade {price(hooked)}. {worth}"
+
+
+def page_of_plan(plan: PlanRecord) -> Page:
+    def of_scenarios(label: str, show: Callable[[Scenario], object]) -> list[Row]:
+        cells = [str(show(each) or "–") for each in plan.scenarios]
+        return [Row(label, cells)] if set(cells) != {"–"} else []
+
+    def of_rows(label: str, show: Callable[[Any], str], *keys: str) -> list[Row]:
+        values = [row[keys[0]][keys[1]] if keys[1:] else row[keys[0]] for row in plan.rows]
+        return [Row(label, ["–" if value is None else show(value) for value in values])] if {*values} != {None} else []
+
+    def pool(one: Scenario) -> str:
+        return f"{one.instances} × {parallelism(one)}"
+
+    def chunks(one: Scenario) -> str:
+        return count(one.prefill_pool.chunk_size) + "+" * (one.policy in SIZE_THEIR_STEPS)
+
+    sections = [
+        [
+            *of_rows("GPUs", count, "gpus"),
+            *of_rows("Cost a month", count, "cost_per_month"),
+            *of_rows("  for 1M output tokens", "{:.3g}".format, "cost_per_million_tokens"),
+        ],
+        [
+            *of_scenarios("Instances", pool),
+            *of_scenarios("  and to prefill", lambda one: one.prefill_instances and pool(one.prefill_pool)),
+            *of_scenarios("Chunk size", chunks),
+            *of_scenarios("Batch size", lambda one: count(one.max_batch_size)),
+            *of_scenarios("Router", lambda one: one.prefill_pool.instances * one.attention_dp > 1 and one.router),
+            *of_scenarios("DRAM a node, GB", lambda one: one.dram_gb and count(one.dram_gb)),
+            *of_scenarios("NVMe a node, GB", lambda one: one.nvme_gb and count(one.nvme_gb)),
+        ],
+        [
+            *(row for key in LATENCIES for row in of_rows(latency_label(key), duration, "summary", key)),
+            *of_rows("SLO violations", percent, "summary", "violation_rate"),
+            *of_rows("Lost", percent, "summary", "lost_rate"),
+        ],
+        [
+            *of_rows("Passes at", "{:.2f}× load".format, "capacity_load"),
+            *of_rows("  then limited by", str, "limited_by"),
+        ],
+    ]
+    scenario, weights = plan.scenarios[0], " or ".join(dict.fromkeys(row["weights"] for row in plan.rows))
+    heading = [
+        verdict(plan),
+        f"{workload_line(plan)}. {weights} weights, {scenario.kv_dtype} KV.",
+        f"{targets_note(plan.provenance)} Latencies are at this load.",
+        f"{rule_sentence('service', Thresholds(0.9, 0.8))} Each also passes with {stress_label(plan)}.",
+    ]
+    return Page(heading, row_names(plan.scenarios), sections, _notes(plan))
+
+
+def _notes(plan: PlanRecord) -> list[str]:
+    """What several rows share is told once."""
+    notes = list(plan.notes)
+    for key in ("limit", "problem", "validation"):
+        ranks: dict[str, list[str]] = {}
+        for rank, row in enumerate(plan.rows, 1):
+            ranks.setdefault(row[key], []).append(str(rank))
+        notes += [f"{', '.join(of_rows)}: {text}" for text, of_rows in ranks.items() if text]
+    if plan.rows[0]["cost_per_month"]:
+        notes.append("Costs are for 730 hours of GPUs at this load. A node's DRAM and NVMe come with its GPUs.")
+    assumed = list(dict.fromkeys(name for row in plan.rows for name in row["assumed_figures"]))
+    provenance = {key: value for key, value in plan.provenance.items() if key != "validation"}
+    return notes + assumptions(provenance | {"assumed_figures": assumed}, plan.rows[0]["summary"]["stand_in"])
+
+
+def _scripts(plan: PlanRecord) -> dict[str, list[str]]:
+    scripts = (list(map(printable, row["script"].split("\n"))) for row in plan.rows)
+    return dict(zip(row_names(plan.scenarios), scripts, strict=True))
+
+
+def commands_as_text(plan: PlanRecord) -> str:
+    return "\n\n".join("\n".join([f"# {name}", *lines]) for name, lines in _scripts(plan).items())
+
+
+def commands_as_html(plan: PlanRecord) -> str:
+    return "".join(
+        f'<details class="{NOT_MATHEMATICS}"><summary>To start {escape(name)}</summary>'
+        f'<pre style="white-space:pre-wrap;overflow-wrap:anywhere">{"<br>".join(map(escape, lines))}</pre></details>'
+        for name, lines in _scripts(plan).items()
+    )

@@ -1,0 +1,1 @@
+"""`cascade plan`: the cheapest deployments that serve a workload."""
