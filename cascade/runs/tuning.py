@@ -38,7 +38,7 @@ def tune(
                 return
             failing, fruitless = harder, 0
         elif best.strain < _REAL_GAIN * failing.strain:
-            failing, fruitless = best, 1
+            failing, fruitless = best, 0  # from its new value, the same field may reach further
 
 
 def tuned_edge(start: Scenario, question: Question, held: Collection[str] = (), stride: float = 2) -> Steps[Trials]:

@@ -108,6 +108,17 @@ def test_no_cheaper_deployment_passes_in_a_space_that_can_be_enumerated(workload
     assert not any(map(passes, cheaper))
 
 
+def test_a_layout_that_is_dear_only_at_its_first_chunk_size_is_still_tuned(reference_data):
+    asked = Scenario(
+        trace=reference_data / "traces" / "mooncake_conversation.jsonl",
+        model="meta-llama/Llama-3.3-70B-Instruct",
+        slo={"default": {"ttft_s": 10, "tpot_s": 0.05}},
+        **{"hardware": "b200", "policy": "fcfs", "load": 2, "dram_gb": 0, "nvme_gb": 0},
+        **{name: value for name, value in NARROW.items() if name != "tensor_parallel"},
+    )
+    assert cascade.plan(asked).scenarios[0].gpus == 24  # by enumeration; with chunks of 512, TP 4 needs 48
+
+
 def test_with_one_down_it_passes_without_an_instance():
     asked = CHAT.replace(**NARROW, hardware="h200", policy="fcfs", chunk_size=1024, dram_gb=0)
     plain, spare = (cascade.plan(asked, one_down=one_down).scenarios[0] for one_down in (False, True))

@@ -52,11 +52,15 @@ class Sizer:
         def pool_cost(trial: Trial) -> float:
             return instance_cost(trial.scenario) * int(getattr(trial.scenario, pool))
 
+        def at_ceiling(candidate: Scenario) -> list[Scenario]:
+            size = int(ceiling / instance_cost(candidate))
+            return [candidate.replace(**{pool: size})] if size > space.too_few(candidate, pool) else []
+
         for start in starts:
             if not (passing and pools):
                 trial = yield from self.grown(start, pools, self.short)
-            elif (size := int(ceiling / instance_cost(start))) > space.too_few(start, pool):
-                (trial,) = yield from self.judged([start.replace(**{pool: size})], self.short)
+            elif largest := at_ceiling(start):
+                (trial,) = yield from self.judged(largest, self.short)
             else:
                 continue
             if trial.shortfall:
@@ -65,6 +69,9 @@ class Sizer:
                 smallest, _ = yield from self.shrunk(trial, pools, self.short, stride=0.25)
                 passing.append(smallest)
                 ceiling = min(ceiling, NEAR_COST * pool_cost(smallest))
+        # A layout that came before the cheapest may be dear only for its first settings, so it too can be a near miss.
+        dear = [one for trial in passing if pools and pool_cost(trial) > ceiling for one in at_ceiling(trial.scenario)]
+        failing += yield from self.judged(dear, self.short)
         passing.sort(key=lambda trial: (pool_cost(trial), trial.strain))
         failing.sort(key=lambda trial: trial.strain)
         near = [trial for trial in failing if trial.strain < _NEAR_MISS or not (passing and pools)]
