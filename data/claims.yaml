@@ -9,6 +9,7 @@ fig04_deep_tier:
     claim: Reusing a prefix of a 64k prompt saves up to 75% of its prefill compute
     unit: rate
     about: 0.75
+    because: The last quarter of a prompt attends to all the rest, so it costs more than a quarter of the prefill.
   nvme-breaks-the-slo:
     claim: Restoring that prefix from NVMe takes the first token past its SLO
     unit: of_target
@@ -120,6 +121,7 @@ fig11_causes:
     claim: FCFS has 150,000 violations on Mixed with Qwen
     unit: count
     about: 150000
+    because: The calibration sets it, since 60% of the requests of our Mixed trace are over 160,000.
   cascade-violation-count:
     claim: Cascade brings them down to 4,000
     unit: count
@@ -195,6 +197,7 @@ fig14_load:
     unit: ratio
     about: 1
     of_cascade: true
+    because: FCFS already has violations at that load, which Cascade avoids.
   fcfs-goodput-at-48-qps:
     claim: At 48 QPS, FCFS and EDF fall to 0.05× of FCFS's goodput at 32
     unit: ratio
@@ -227,6 +230,8 @@ fig14_load:
     unit: ratio
     at_least: 1.5
     of_cascade: true
+    because: >-
+      The load is itself 1.5 times as high, so Cascade would have to serve as large a share of it as FCFS does at 32 QPS.
   cascade-violations-at-48-qps:
     claim: At 48 QPS, Cascade violates 14%
     unit: rate
