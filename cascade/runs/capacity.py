@@ -22,7 +22,7 @@ from cascade.runs.execution import warn_of_caveats
 from cascade.runs.intervals import interval
 from cascade.runs.jobs import loaded_trace
 from cascade.runs.rules import FAIR, SERVICE, Rule, worst_groups
-from cascade.runs.search import NEAR, Question, Trials, attainments, bracket, edge
+from cascade.runs.search import PRECISION, NEAR, Question, Trials, attainments, bracket, edge
 from cascade.runs.sweep import with_targets_of
 from cascade.runs.trials import Steps, Trial, carried_out, side_by_side
 from cascade.runs.tuning import TUNED_FIELDS, held_fields, settings_of, tuned_edge
@@ -239,7 +239,8 @@ def _row(
             )
             row["problem"] = " ".join(filter(None, [row["problem"], failures, "This one passes only narrowly."]))
         elif len(found) > 1:
-            ends = (min(found), max(found), *interval(found, are_resamples=are_resamples))
+            precision = 1 if find == "instances" else PRECISION
+            ends = (min(found), max(found), *interval(found, are_resamples=are_resamples, precision=precision))
             row |= {name + end: value for end, value in zip(_ENDS[1:], ends, strict=True)}
     if find == "load":
         row |= {f"fair_{name}{end}": row[name + end] if rule.name == "fair" else None for end in _ENDS[:3]}

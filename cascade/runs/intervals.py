@@ -7,13 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 
 
-def interval(values: Sequence[float], *, are_resamples: bool) -> tuple[float, float]:
+def interval(values: Sequence[float], *, are_resamples: bool, precision: float = 1) -> tuple[float, float]:
     """Of the mean over seeds; or of the first value, a recorded trace's, which the others are resamples of.
 
     More resamples show that one trace's spread better, but do not shrink it. Logarithms keep both ends above zero.
+    Searches often end on the very same value, so the margin is at least the factor within which they find it.
     """
     logs = list(map(math.log, values))
     margin = t_quantile(len(logs) - 1) * statistics.stdev(logs) / (1 if are_resamples else math.sqrt(len(logs)))
+    margin = max(margin, math.log(precision))
     centre = values[0] if are_resamples else statistics.fmean(values)
     return centre / math.exp(margin), centre * math.exp(margin)
 

@@ -11,7 +11,7 @@ from cascade.scenario import Scenario
 
 NEAR = 1.04  # the first stride from a start that is known to be close
 
-_PRECISION = 1.02  # of a load or a concurrency
+PRECISION = 1.02  # of a load or a concurrency
 _RANGES = {"load": (1 / 1024, 4096), "instances": (1, 1024), "concurrency": (1, 65_536)}
 _NOTHING_TO_GAIN = 0.001
 _WIDE_SPAN = 1.9  # of what was tried, before giving up
@@ -73,7 +73,7 @@ def _next_guess(trials: Trials, question: Question, stride: float) -> float | No
         guess = math.ceil(failed * factor) if by_size else failed / factor
     elif failed is None:
         guess = passed / factor if by_size else max(passed * factor, passed + (find != "load"))
-    elif not by_size and failed / passed <= _PRECISION:
+    elif not by_size and failed / passed <= PRECISION:
         return None
     else:
         guess = math.sqrt(passed * failed) if find == "load" else (passed + failed) / 2

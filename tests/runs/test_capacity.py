@@ -181,6 +181,7 @@ def test_more_seeds_narrow_a_means_interval_and_not_one_traces():
     values = [1, 1.10517, 0.904837]
     assert interval(values, are_resamples=True) == pytest.approx((0.6503, 1.5377), abs=1e-3)
     assert interval(values, are_resamples=False)[1] == pytest.approx(sum(values) / 3 * 1.5377 ** (3**-0.5), abs=1e-3)
+    assert interval([2, 2, 2], are_resamples=False, precision=1.02) == pytest.approx((2 / 1.02, 2.04))
 
 
 @pytest.mark.parametrize(("overload", "growth"), [(0.95, 0), (1.25, 0.25)])
