@@ -99,7 +99,7 @@ def attainment(plan: CapacityRecord) -> alt.HConcatChart:
         f"{plan.find}:Q",
         title=searched_name(plan),
         scale=alt.Scale(zero=False),
-        axis=alt.Axis(tickMinStep=0 if plan.find == "load" else 1),
+        axis=alt.Axis(tickMinStep=0 if plan.find == "load" else 1, tickCount=5),
     )
 
     def panel(column: str, title: str, threshold: float) -> alt.LayerChart:
@@ -112,6 +112,7 @@ def attainment(plan: CapacityRecord) -> alt.HConcatChart:
 
     provenance, scenario = plan.provenance, plan.scenario
     trace = trace_name(provenance["trace"], provenance["stand_in"], scenario)
+    subtitle = [f"{trace}, {cluster_name(scenario, provenance)}", "A line for each policy, and each seed or resample"]
     return alt.HConcatChart(
         hconcat=[
             panel("worst_class_attainment", "Of the worst class", plan.thresholds.overall)
@@ -120,9 +121,7 @@ def attainment(plan: CapacityRecord) -> alt.HConcatChart:
             panel("worst_bin_attainment", "Of the worst bin of length", plan.thresholds.by_length),
             panel("lost_rate", "Lost requests", MOST_LOST),
         ],
-        title=alt.Title(
-            "Requests that meet their SLO", subtitle=f"{trace}, {cluster_name(scenario, provenance)}", anchor="start"
-        ),
+        title=alt.Title("Requests that meet their SLO", subtitle=subtitle, anchor="start"),
     )
 
 

@@ -22,7 +22,7 @@ from cascade.runs.execution import warn_of_caveats
 from cascade.runs.intervals import interval
 from cascade.runs.jobs import loaded_trace
 from cascade.runs.rules import FAIR, SERVICE, Rule, worst_groups
-from cascade.runs.search import PRECISION, NEAR, Question, Trials, attainments, bracket, edge
+from cascade.runs.search import NEAR, PRECISION, Question, Trials, attainments, bracket, edge
 from cascade.runs.sweep import with_targets_of
 from cascade.runs.trials import Steps, Trial, carried_out, side_by_side
 from cascade.runs.tuning import TUNED_FIELDS, held_fields, settings_of, tuned_edge
