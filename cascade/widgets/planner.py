@@ -48,10 +48,10 @@ class Planner(Panel):
                 )
                 for key, (label, value) in numbers.items()
             },
-            "one_down": ipywidgets.Checkbox(description="With one instance down", style=LABEL),
+            "one_down": ipywidgets.Checkbox(description="One down", style=LABEL),
         }
         on_change(self.controls, self._mark_stale)
-        boxes, button = grid(self.controls.values(), 20), ipywidgets.Button(description="Plan", button_style="primary")
+        boxes, button = grid(self.controls.values(), 26), ipywidgets.Button(description="Plan", button_style="primary")
         button.on_click(lambda _: self.start())
         self.controls = {**self.controls, "plan": button}
         self._status, self._answer, self.message = ipywidgets.HTML(), ipywidgets.HTML(), self._background.message

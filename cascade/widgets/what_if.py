@@ -29,6 +29,7 @@ from cascade.widgets.what_if_controls import Controls, as_command
 _HEADLINES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "Goodput, tokens/s": ("goodput_tokens_per_s", numbers.count),
     "SLO violations": ("violation_rate", numbers.percent),
+    "Lost": ("lost_rate", numbers.percent),
     "Jain's index": ("jain_index", numbers.index),
     "TTFT, p50": ("ttft_p50_s", numbers.duration),
     "TTFT, p99": ("ttft_p99_s", numbers.duration),
