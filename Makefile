@@ -69,6 +69,7 @@ fit: .venv/base
 	$(BIN)/python -m cascade.runs.fitting
 
 # Run the notebooks again, and save the outputs that `make test-all` compares with.
+# Set CASCADE_REFERENCE_DATA first, since the validation notebook's outputs include its runs.
 notebooks: .venv/development
 	TQDM_DISABLE=1 PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --execute --inplace \
 		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.store_widget_state=False \

@@ -223,7 +223,8 @@ def test_vtc_charges_a_tenant_nothing_for_prompts_that_never_left_the_queue(tabl
     scenario = cascade.Scenario(trace=trace, instances=1, max_batch_size=1, policy="vtc", timeout_s=0.2, retries=1)
     *_, cluster = in_slices(scenario)
     assert cluster.ledgers["timed_out"].tolist() == [False] + [True] * 5
-    assert cluster.scheduler.state.memory[1] == 1 + 100 + 2 * 500
+    prompts, outputs, decodes = cluster.scheduler.state.memory[1:4]
+    assert (prompts, outputs, decodes) == (1 + 100, 500, 0)
 
 
 @settings(seeded, max_examples=20)

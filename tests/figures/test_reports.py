@@ -45,7 +45,7 @@ def reports(tmp_path_factory):
 @pytest.mark.slow
 def test_a_figure_gets_every_file_and_the_scorecard_keeps_both_runs(reports):
     endings = {path.suffix for path in reports.glob("fig12_by_length.*")}
-    assert endings == {".html", ".ipynb", ".png", ".svg", ".csv", ".json"}
+    assert endings == {".html", ".ipynb", ".png", ".svg", ".pdf", ".csv", ".tex", ".json"}
     entries = json.loads((reports / "scorecard.json").read_text())
     assert {(entry["figure"], entry["stand_in"], entry["quick"]) for entry in entries} == {
         ("fig12_by_length", True, False),

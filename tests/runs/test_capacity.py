@@ -70,7 +70,7 @@ def test_each_seeds_answer_passes_and_a_little_more_does_not():
     assert "synthetic trace" in repr(plan)
     drawn = cascade.charts.attainment(plan).to_dict()
     assert plan.runs.to_dicts() in drawn["datasets"].values()
-    assert "synthetic trace" in drawn["title"]["subtitle"]
+    assert "synthetic trace" in drawn["title"]["subtitle"][0]
 
 
 @pytest.mark.parametrize("find", ["load", "instances"])
