@@ -32,6 +32,8 @@ CHECKED_METRICS = ("ttft", "tpot")
 
 Find = Literal["load", "instances", "concurrency"]
 RuleName = Literal["service", "fair"]
+ATTAINMENT, BIN_ATTAINMENT = 0.9, 0.8  # unless the user sets others
+HOURS_A_MONTH = 730
 MOST_LOST = 0.01  # under the service rule
 LEAST_GROUP = 50  # requests; under the service rule, a smaller group does not decide
 LATENCIES = ("ttft_p90_s", "ttft_p99_s", "tpot_p90_s", "tpot_p99_s")  # that stand beside every answer

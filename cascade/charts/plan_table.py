@@ -18,7 +18,7 @@ from cascade.charts.labels import (
 )
 from cascade.charts.tables import NOT_MATHEMATICS, Page, Row, escape
 from cascade.errors import printable
-from cascade.result import LATENCIES, PlanRecord, Thresholds
+from cascade.result import ATTAINMENT, BIN_ATTAINMENT, HOURS_A_MONTH, LATENCIES, PlanRecord, Thresholds
 from cascade.scenario import Scenario
 
 
@@ -107,11 +107,12 @@ def page_of_plan(plan: PlanRecord) -> Page:
         ],
     ]
     scenario, weights = plan.scenarios[0], " or ".join(dict.fromkeys(row["weights"] for row in plan.rows))
+    rule = rule_sentence("service", Thresholds(ATTAINMENT, BIN_ATTAINMENT))
     heading = [
         verdict(plan),
         f"{workload_line(plan)}. {weights} weights, {scenario.kv_dtype} KV.",
         f"{targets_note(plan.provenance)} Latencies are at this load.",
-        f"{rule_sentence('service', Thresholds(0.9, 0.8))} Each also passes with {stress_label(plan)}.",
+        f"{rule} Each also passes with {stress_label(plan)}.",
     ]
     return Page(heading, row_names(plan.scenarios), sections, _notes(plan))
 
@@ -125,7 +126,9 @@ def _notes(plan: PlanRecord) -> list[str]:
             ranks.setdefault(row[key], []).append(str(rank))
         notes += [f"{', '.join(of_rows)}: {text}" for text, of_rows in ranks.items() if text]
     if plan.rows[0]["cost_per_month"]:
-        notes.append("Costs are for 730 hours of GPUs at this load. A node's DRAM and NVMe come with its GPUs.")
+        notes.append(
+            f"Costs are for {HOURS_A_MONTH} hours of GPUs at this load. A node's DRAM and NVMe come with its GPUs."
+        )
     assumed = list(dict.fromkeys(name for row in plan.rows for name in row["assumed_figures"]))
     provenance = {key: value for key, value in plan.provenance.items() if key != "validation"}
     return notes + assumptions(provenance | {"assumed_figures": assumed}, plan.rows[0]["summary"]["stand_in"])

@@ -16,7 +16,7 @@ LMCACHE, CASCADE, NIXL, MULTI = "LMCacheMPConnector", "CascadeConnector", "NixlC
 # LMCache's sizes are in GiB, and by default it starts to evict when a tier is this full.
 GB_A_GIB, WATERMARK = 2**30 / 1e9, 0.8
 
-_HOOK_FIELDS = ("policy", "guardband", "tier2_share", "dram_gb_per_s", "nvme_gb_per_s")
+HOOK_FIELDS = ("policy", "guardband", "tier2_share", "dram_gb_per_s", "nvme_gb_per_s")
 
 
 def connectors(flags: Flags, *, has_peer: bool) -> tuple[str, bool]:
@@ -77,7 +77,7 @@ def hook(flags: Flags) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise CascadeError("Beside Cascade's --scheduler-cls, --additional-config must give its config, a mapping.")
     gpu = {"hardware": config["hardware"]} if config.get("hardware") in catalog.hardware_names() else {}
-    return {"policy": "cascade", **gpu, **{name: config[name] for name in _HOOK_FIELDS if name in config}}
+    return {"policy": "cascade", **gpu, **{name: config[name] for name in HOOK_FIELDS if name in config}}
 
 
 def _within(config: Mapping[str, Any], key: str) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from cascade.commands.add_ons import (
     CASCADE,
     CONSUMER,
     GB_A_GIB,
+    HOOK_FIELDS,
     LMCACHE,
     MULTI,
     NIXL,
@@ -182,7 +183,7 @@ def _hook_config(scenario: Scenario, deployment: Deployment, slo: Slos) -> dict[
         **({} if deployment.served_model else served),
         "policy": scenario.policy,
     }
-    chosen = scenario.model_fields_set & {"guardband", "tier2_share", "dram_gb_per_s", "nvme_gb_per_s"}
+    chosen = scenario.model_fields_set.intersection(HOOK_FIELDS)
     config |= {name: getattr(scenario, name) for name in sorted(chosen)}
     loosest = max(slo, key=lambda name: slo[name]["ttft_s"])
     config |= {"slo": {name: {key: float(f"{value:.4g}") for key, value in each.items()} for name, each in slo.items()}}

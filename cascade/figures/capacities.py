@@ -10,7 +10,7 @@ from cascade.figures.runs import GOODPUT_SHARE, Run, summaries
 from cascade.figures.setup import Setup, draw_of
 from cascade.runs.batch import run_or_raise
 from cascade.runs.rules import FAIR, SERVICE, Rule
-from cascade.runs.search import NEAR, Question, bracket, edge
+from cascade.runs.search import NEAR, PRECISION, Question, bracket, edge
 from cascade.runs.sweep import with_targets_of
 from cascade.runs.trials import Steps, carried_out, side_by_side
 from cascade.runs.tuning import settings_of, tuned_edge
@@ -18,7 +18,7 @@ from cascade.scenario import Scenario
 
 OVERLOAD = 1.25  # times the baseline's service capacity
 
-_FAR, _ALREADY_FOUND = 1.1, 1.02  # a search's first stride
+_FAR = 1.1  # a search's first stride
 
 
 class Case(NamedTuple):
@@ -109,7 +109,7 @@ def _measured(setup: Setup, case: Case, tuned: Scenario, untuned: Scenario | Non
 
 def _on_every_seed(setup: Setup, case: Case, tuned: Scenario) -> Steps[dict[int, float | None]]:
     first, *others = setup.seeds_for(case.trace)
-    load = yield from _capacity(tuned, SERVICE, _ALREADY_FOUND)
+    load = yield from _capacity(tuned, SERVICE, PRECISION)
     searches = {seed: _capacity(_drawn(tuned, seed, load), SERVICE, NEAR) for seed in others}
     return {first: load} | (yield from side_by_side(searches))
 

@@ -23,12 +23,12 @@ from cascade.runs.intervals import interval
 from cascade.runs.jobs import loaded_trace
 from cascade.runs.rules import FAIR, SERVICE, Rule, worst_groups
 from cascade.runs.search import NEAR, PRECISION, Question, Trials, attainments, bracket, edge
-from cascade.runs.sweep import with_targets_of
+from cascade.runs.sweep import is_changed_by_seed, with_targets_of
 from cascade.runs.trials import Steps, Trial, carried_out, side_by_side
 from cascade.runs.tuning import TUNED_FIELDS, held_fields, settings_of, tuned_edge
 from cascade.scenario import Scenario
 from cascade.traces.trace import conversations
-from cascade.workload import depends_on_seed, selected
+from cascade.workload import selected
 
 _FIRST_CLIENTS_AN_INSTANCE = 8
 _FEWEST_TO_RESAMPLE = 20  # sessions
@@ -164,8 +164,7 @@ def _start(scenario: Scenario, find: Find, rule: Rule) -> tuple[Scenario, Questi
 
 def _draws(start: Scenario, seeds: int) -> list[dict[str, Any]]:
     """The fields that tell one search from the next."""
-    trace = loaded_trace(start)
-    is_drawn = depends_on_seed(start) or bool(start.qps and not trace.has_arrivals)
+    trace, is_drawn = loaded_trace(start), is_changed_by_seed(start)
     if not is_drawn and len(np.unique(conversations(selected(start, trace)))) < _FEWEST_TO_RESAMPLE:
         seeds = 1
     return [

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from cascade.result import LEAST_GROUP, LENGTH_BINS, MOST_LOST, RuleName
+from cascade.result import ATTAINMENT, BIN_ATTAINMENT, LEAST_GROUP, LENGTH_BINS, MOST_LOST, RuleName
 
 LOST = "lost requests"
 
@@ -11,8 +11,8 @@ _ROUNDING = 1e-12
 
 class Rule(NamedTuple):
     name: RuleName
-    attainment: float = 0.9  # in each class; under the fair rule, of all requests
-    bin_attainment: float = 0.8
+    attainment: float = ATTAINMENT  # in each class; under the fair rule, of all requests
+    bin_attainment: float = BIN_ATTAINMENT
 
 
 SERVICE, FAIR = Rule("service"), Rule("fair")

@@ -77,7 +77,7 @@ def sweep(
     ]
     if failures := describe_failures(scenarios, outcomes):
         warnings.warn(f"{failures} See the error column.", CascadeWarning, stacklevel=2)
-    if len(values.get("seed", ())) > 1 and not all(map(_is_changed_by_seed, scenarios)):
+    if len(values.get("seed", ())) > 1 and not all(map(is_changed_by_seed, scenarios)):
         message = "No seed changes a recorded trace, so those runs are identical. Set resample=True to draw from it."
         warnings.warn(message, CascadeWarning, stacklevel=2)
     warn_of_caveats(outcome.get("provenance", {}) for outcome in outcomes)
@@ -116,7 +116,7 @@ def with_targets_of(base: Scenario, variants: Iterable[Scenario]) -> list[Scenar
     return list(map(held, variants))
 
 
-def _is_changed_by_seed(scenario: Scenario) -> bool:
+def is_changed_by_seed(scenario: Scenario) -> bool:
     try:
         return depends_on_seed(scenario) or bool(scenario.qps and not loaded_trace(scenario).has_arrivals)
     except CascadeError:  # its run has said so

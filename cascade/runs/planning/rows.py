@@ -7,12 +7,12 @@ from cascade.backends.experiment import assemble
 from cascade.charts.labels import duration, growing_queue
 from cascade.commands.writing import launch
 from cascade.profiles.deployment import deploy
-from cascade.result import LATENCIES
+from cascade.result import HOURS_A_MONTH, LATENCIES
 from cascade.runs.capacity_problems import too_little_traffic, too_small_to_decide, what_fails
 from cascade.runs.jobs import loaded_trace
 from cascade.runs.planning.finder import Answer
 from cascade.runs.planning.sizer import Sizer
-from cascade.runs.planning.space import HOURS_A_MONTH, STOCK, Space
+from cascade.runs.planning.space import STOCK, Space
 from cascade.runs.rules import SERVICE
 from cascade.runs.trials import Steps, Trial
 from cascade.scenario import Scenario, scenario_fields

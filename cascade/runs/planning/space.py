@@ -11,6 +11,7 @@ from cascade.errors import CascadeError
 from cascade.fields import TWO_POOL_FIELDS
 from cascade.profiles.deployment import deploy, load_profile
 from cascade.profiles.server import ServerProfile
+from cascade.result import HOURS_A_MONTH
 from cascade.runs.planning.layouts import LAYOUT_FIELDS, Layout, Layouts, describe
 from cascade.runs.tuning import (
     BATCH_SIZES,
@@ -27,7 +28,6 @@ from cascade.workload import at_load
 
 STOCK = "fcfs"
 HOOK_POLICIES = ("cascade", "cascade-plus")
-HOURS_A_MONTH = 730
 
 _TIER_SHARE = 0.5  # of a node's DRAM and NVMe that holds KV. Assumed: the rest is the system's, and LMCache's slack
 _TIERS: tuple[dict[str, Any], ...] = (
