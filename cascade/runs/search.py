@@ -1,12 +1,11 @@
 """The bisection behind `capacity`: from a scenario's load, size or concurrency to the edge of its SLO."""
 
 import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from cascade.result import LENGTH_BINS, Find
 from cascade.runs.rules import Rule
-from cascade.runs.trials import Key, Steps, Trial, carried_out, side_by_side, tried
+from cascade.runs.trials import Steps, Trial, tried
 from cascade.scenario import Scenario
 
 NEAR = 1.04  # the first stride from a start that is known to be close
@@ -38,13 +37,6 @@ def edge(start: Scenario, question: Question, stride: float = 2) -> Steps[Trials
         (trials[value],) = yield from tried([start.replace(**{question.field: value})], question.rule)
         value = _next_guess(trials, question, stride)
     return trials
-
-
-def search(
-    starts: Mapping[Key, Scenario], question: Question, stride: float = 2, **batch_options: Any
-) -> dict[Key, Trials]:
-    edges = {key: edge(start, question, stride) for key, start in starts.items()}
-    return carried_out(side_by_side(edges), **batch_options)
 
 
 def attainments(summary: dict[str, Any]) -> dict[str, Any]:
