@@ -30,7 +30,7 @@ _ENTRY_NAMES = "[0-9a-f]" * 64 + ".*"
 
 def cache_root() -> Path:
     """The folder that holds every cache. It can be deleted at any time."""
-    return Path(os.environ.get("CASCADE_CACHE_DIR") or platformdirs.user_cache_dir("cascade")).expanduser()
+    return storage.expanded(os.environ.get("CASCADE_CACHE_DIR") or platformdirs.user_cache_dir("cascade"))
 
 
 class DiskCache:

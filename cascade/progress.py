@@ -1,9 +1,10 @@
-"""Progress on standard error, for runs long enough to need it."""
+"""Progress, for runs long enough to need it: on standard error, or in a notebook's cell."""
 
 import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from tqdm import tqdm
 
@@ -16,9 +17,37 @@ def ignore_progress(ended: int) -> None:
     """For a run that nobody watches."""
 
 
+class _CellLine:
+    """A line of a cell's output that can vanish. Jupyter keeps a red strip for whatever went to standard error."""
+
+    encoding = "utf-8"
+
+    def __init__(self) -> None:
+        self._display: Any = None
+
+    def write(self, text: str) -> None:
+        from IPython.display import display
+
+        bundle = {"text/plain": text.strip()} if text.strip() else {}
+        if self._display:
+            self._display.update(bundle, raw=True)
+        elif bundle:
+            self._display = display(bundle, raw=True, display_id=True)  # type: ignore[no-untyped-call]
+
+    def flush(self) -> None:
+        """Each write is sent at once."""
+
+
+def _is_watched_in_a_notebook() -> bool:
+    """A program that runs a notebook, such as papermill, allows no input, and shows only standard error."""
+    kernel = getattr(ipython.get_ipython(), "kernel", None) if (ipython := sys.modules.get("IPython")) else None
+    return bool(hasattr(kernel, "get_parent") and kernel.get_parent().get("content", {}).get("allow_stdin"))  # type: ignore[union-attr]
+
+
 @contextmanager
 def progress_bar(label: str, total: int | None, unit: str, *, shown: bool) -> Iterator[Progress]:
     with tqdm(
+        file=_CellLine() if _is_watched_in_a_notebook() else sys.stderr,
         desc=label,
         total=total,
         unit=f" {unit}",

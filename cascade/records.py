@@ -117,6 +117,7 @@ class PolicyState(Record):
     hbm_tokens: int  # an instance's KV capacity
     least_decode_load_s: float  # of any instance, when the router last looked; for the load-aware router
     running_hook: int  # the engine's own: which of a user's hooks to blame for an exception
+    running_line: int  # the engine's own: the line that this hook has reached, counted from its first
     decode_only: Attention  # in a step without prefills
     mixed: Attention  # in a step with prefills
     window: Window  # in a step of either kind

@@ -28,6 +28,8 @@ CAVEATS = (
     *("idle_clients", "young_sessions", "short_window", "loose_target", "long_prompts", "unused_fields"),
     "oracle",
 )
+# Where a class's target came from.
+GIVEN, FROM_TRACE, FROM_PAPER, FALLBACK, DERIVED = "given", "trace", "paper", "fallback", "derived"
 LIVE_CAUSES = ("failed", "unattributed")  # only a replay against a server has these
 CHECKED_METRICS = ("ttft", "tpot")
 
@@ -67,8 +69,8 @@ class RunRecord:
             "requests_sha256": hashlib.sha256(parquet.getvalue()).hexdigest(),
         }
         storage.write_atomically(Path(folder, _REQUESTS), parquet.getvalue())
-        storage.write_json(Path(folder, _MANIFEST), manifest)
         self.scenario.save(Path(folder, "scenario.yaml"))
+        storage.write_json(Path(folder, _MANIFEST), manifest)  # last, so that a folder that loads is all of one run
 
     @classmethod
     def load(cls, folder: storage.PathLike) -> Self:

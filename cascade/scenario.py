@@ -47,7 +47,7 @@ class Scenario(ScenarioFields):
     afterwards: `replace` returns a changed copy.
     """
 
-    def __init__(self, **fields: Any) -> None:
+    def __init__(self, /, **fields: Any) -> None:
         if _is_in_memory(fields.get("trace")):
             from cascade.traces.loading import load_trace
 
@@ -63,7 +63,7 @@ class Scenario(ScenarioFields):
     def __repr_args__(self) -> list[tuple[str, Any]]:
         return [(name, value) for name, value in self if name in self.model_fields_set]
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, /, **changes: Any) -> Self:
         """Return a validated copy with these fields changed.
 
         A new `load`, `qps` or `concurrency` replaces whichever of the three was set. A new `hardware`, `model` or

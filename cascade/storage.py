@@ -28,7 +28,13 @@ NOT_TEXT = (
 )
 
 _NOT_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++')
+_OCTAL_OR_BASE_60 = re.compile(r"[-+]?(?:0[\d_]+|[\d_]+:[\d_:.]+)")
 _TOO_DEEP = f"nested more than {MAX_NESTING} deep, which is the limit"
+
+
+def expanded(path: PathLike) -> Path:
+    """With ~ as the home folder. As in a shell, ~name stays as it is unless there is such a user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 @contextlib.contextmanager
@@ -37,7 +43,7 @@ def opened(path: PathLike) -> Iterator[BinaryIO]:
     if "\0" in os.fspath(path):
         raise CascadeError(f"Cannot read {path}: no path holds a null character.")
     try:
-        with Path(os.path.expanduser(path)).open("rb", buffering=0) as file:  # noqa: PTH111  # which leaves an unknown ~name alone
+        with expanded(path).open("rb", buffering=0) as file:
             yield file
     except OSError as error:
         raise CascadeError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
@@ -91,11 +97,29 @@ def parse_json(text: str) -> Any:
         raise json.JSONDecodeError("a number has too many digits", text, 0) from None
 
 
+class _Loader(yaml.SafeLoader):
+    """PyYAML lets the last of two keys win, reads 010 as 8, and 1:30 as 90."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, lines = super().compose_mapping_node(anchor), dict[str, int]()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in lines:
+                places = f"lines {lines[key.value]} and {key.start_mark.line + 1}"
+                raise ValueError(f"{key.value!r:.60} is given twice, in {places}. Keep one.")
+            lines[key.value] = key.start_mark.line + 1
+        return node
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        """As text, a field of numbers takes the one for ten, and refuses the other."""
+        is_text = kind is yaml.ScalarNode and _OCTAL_OR_BASE_60.fullmatch(value)
+        return self.DEFAULT_SCALAR_TAG if is_text else super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+
+
 def parse_yaml(text: str) -> Any:
     """Plain data only: a tag that would construct an object, or call anything, is an error."""
     try:
         _check_yaml_size(text)
-        return yaml.safe_load(text)
+        return yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:  # the last three from a value's own tag
         raise CascadeError(f"Not valid YAML: {' '.join(str(error).split())}") from None
 
@@ -143,7 +167,7 @@ def describe_invalid(error: ValidationError) -> str:
 @contextlib.contextmanager
 def drafted(path: PathLike) -> Iterator[BinaryIO]:
     """A file to write, which takes the path's place only once it is whole."""
-    target = Path(path).expanduser()
+    target = expanded(path)
     draft = target.parent / f".{target.name}.{uuid.uuid4().hex}"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -163,12 +187,16 @@ def write_atomically(path: PathLike, content: bytes) -> None:
 
 
 def write_json(path: PathLike, content: dict[str, Any] | list[Any]) -> None:
-    write_atomically(path, f"{json.dumps(content, indent=2, allow_nan=False, ensure_ascii=False)}\n".encode())
+    write_atomically(path, as_json(content))
+
+
+def as_json(content: dict[str, Any] | list[Any]) -> bytes:
+    return f"{json.dumps(content, indent=2, allow_nan=False, ensure_ascii=False)}\n".encode()
 
 
 def check_writable(folder: PathLike) -> None:
     """Fail before a long run rather than after it. Leaves nothing behind."""
-    target = Path(folder).expanduser().absolute()
+    target = expanded(folder).absolute()
     try:
         tempfile.TemporaryFile(dir=next(filter(Path.exists, [target, *target.parents]))).close()
     except OSError as error:

@@ -4,9 +4,9 @@ import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cascade import catalog
 from cascade.errors import CascadeError, unknown_name
@@ -14,9 +14,11 @@ from cascade.estimator import new_policy_state, prefill_s, step_s
 from cascade.fields import Slo
 from cascade.profiles.deployment import Deployment, deploy
 from cascade.records import Floats, PolicyState
+from cascade.result import DERIVED, FALLBACK, FROM_PAPER, FROM_TRACE, GIVEN
 from cascade.scenario import Scenario
-from cascade.scheduler.compiling import described, is_built_in
+from cascade.scheduler.compiling import is_built_in
 from cascade.scheduler.hooks import Hooks
+from cascade.scheduler.lines import described
 from cascade.scheduler.policies import as_in_vllm, compiled_hooks, with_router
 from cascade.traces.loading import load_trace
 from cascade.traces.playing import SessionPlan, copies_to_last, plan_sessions, ramped, repeated
@@ -29,6 +31,7 @@ _TTFT_FACTOR = 10
 _TPOT_FACTOR = 5
 _SLO_PERCENTILE = 90
 
+_TARGETS = ("ttft_s", "tpot_s")
 _RUN_BYTES_A_REQUEST = 1000  # the least; prefixes add to it
 
 
@@ -36,6 +39,14 @@ _RUN_BYTES_A_REQUEST = 1000  # the least; prefixes add to it
 class Targets:
     ttft_s: float
     tpot_s: float
+
+
+class _Target(NamedTuple):
+    seconds: float
+    origin: str
+
+
+_Found = dict[str, dict[str, _Target]]  # by class and target
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +57,8 @@ class Experiment:
     arrival_s: Floats  # at the scenario's load; closed-loop clients ignore them, and a turn has its session's start
     deployment: Deployment
     targets: dict[str, Targets]  # in the order of the trace's classes
+    target_origins: dict[str, dict[str, str]]  # by class and target: GIVEN, DERIVED and so on
+    whole_trace_s: float  # from the first arrival of the whole trace to its last
     own_hooks: Hooks | None = None  # of a policy that is not registered in this process
     sessions: SessionPlan | None = None  # if they are played as such
 
@@ -128,8 +141,20 @@ def assemble(scenario: Scenario, whole_trace: Trace, deployment: Deployment) -> 
     _check_fits_in_memory(len(trace), "Cut a window with start_s and duration_s, or take a sample.")
     if scenario.concurrency is None and not plan:
         check_warmup(scenario, arrival_s[-1])
-    targets = _targets(scenario, whole_trace, deployment)
-    return Experiment(scenario, trace, checksum, arrival_s, deployment, targets, sessions=plan)
+    found = _targets(scenario, whole_trace, deployment)
+    origins = {name: {target: each.origin for target, each in both.items()} for name, both in found.items()}
+    return Experiment(
+        scenario,
+        trace,
+        checksum,
+        arrival_s,
+        deployment,
+        _in_seconds(found),
+        origins,
+        whole_trace.duration_s,
+        None,
+        plan,
+    )
 
 
 def _plan(scenario: Scenario, whole_trace: Trace) -> SessionPlan:
@@ -190,44 +215,66 @@ def derived_targets(input_tokens: Integers, state: PolicyState) -> Targets:
 
 def usual_targets(scenario: Scenario, trace: Trace, deployment: Deployment) -> dict[str, Targets]:
     """What each class gets if neither `slo` nor the trace gives it a target: Table III, `fallback_slo`, or derived."""
+    return _in_seconds(_usual_targets(scenario, trace, deployment))
+
+
+def _usual_targets(scenario: Scenario, trace: Trace, deployment: Deployment) -> _Found:
     table_iii = catalog.shipped("paper")["slos"].get(deployment.served_model or scenario.model, {"ttft_s": {}})
     # Of an instance that does both phases and has no drafts, so that neither choice moves its own target.
     state = pool_state(scenario, replace(deployment, step_times=deployment.undrafted_times or deployment.step_times))
-    targets = {}
-    for index, name in enumerate(trace.class_names):
+    found: _Found = {}
+    for name, members in zip(trace.class_names, _members_by_class(trace), strict=True):
         if name in table_iii["ttft_s"]:
-            targets[name] = Targets(table_iii["ttft_s"][name], table_iii["tpot_s"])
+            stated_s = (table_iii["ttft_s"][name], table_iii["tpot_s"])
+            found[name] = {target: _Target(s, FROM_PAPER) for target, s in zip(_TARGETS, stated_s, strict=True)}
         else:
-            derived = derived_targets(trace.input_tokens[trace.class_index == index], state)
-            targets[name] = Targets(
-                _given_s(scenario.fallback_slo, name, "ttft_s") or derived.ttft_s,
-                _given_s(scenario.fallback_slo, name, "tpot_s") or derived.tpot_s,
-            )
-    return targets
+            derived = derived_targets(trace.input_tokens[members], state)
+            found[name] = {
+                target: _target(_given_s(scenario.fallback_slo, name, target), FALLBACK)
+                or _Target(getattr(derived, target), DERIVED)
+                for target in _TARGETS
+            }
+    return found
 
 
-def _targets(scenario: Scenario, trace: Trace, deployment: Deployment) -> dict[str, Targets]:
+def _targets(scenario: Scenario, trace: Trace, deployment: Deployment) -> _Found:
     """The user's for the class, else the user's default, else the trace's median, else the usual one."""
     for field in ("slo", "fallback_slo"):
         for name in getattr(scenario, field).keys() - {*trace.class_names, DEFAULT_CLASS}:
             raise unknown_name(f"class in {field}", name, dict.fromkeys([*trace.class_names, DEFAULT_CLASS]))
-    targets = {}
-    for index, (name, usual) in enumerate(usual_targets(scenario, trace, deployment).items()):
-        members = trace.class_index == index
-        targets[name] = Targets(
-            _given_s(scenario.slo, name, "ttft_s") or _median_s(trace.ttft_slo_s, members) or usual.ttft_s,
-            _given_s(scenario.slo, name, "tpot_s") or _median_s(trace.tpot_slo_s, members) or usual.tpot_s,
-        )
-    return targets
+    usual, own_s = _usual_targets(scenario, trace, deployment), {"ttft_s": trace.ttft_slo_s, "tpot_s": trace.tpot_slo_s}
+    return {
+        name: {
+            target: _target(_given_s(scenario.slo, name, target), GIVEN)
+            or _target(_median_s(own_s[target], members), FROM_TRACE)
+            or usual[name][target]
+            for target in _TARGETS
+        }
+        for name, members in zip(trace.class_names, _members_by_class(trace), strict=True)
+    }
+
+
+def _members_by_class(trace: Trace) -> list[Integers]:
+    classes = len(trace.class_names)
+    order = np.argsort(trace.class_index.astype(np.min_scalar_type(classes)), kind="stable")  # narrow, for a radix sort
+    return np.split(order, np.cumsum(np.bincount(trace.class_index, minlength=classes))[:-1])
+
+
+def _target(seconds: float | None, origin: str) -> _Target | None:
+    return _Target(seconds, origin) if seconds else None
+
+
+def _in_seconds(found: _Found) -> dict[str, Targets]:
+    return {name: Targets(*(each.seconds for each in both.values())) for name, both in found.items()}
 
 
 def _given_s(slo: Mapping[str, Slo], class_name: str, target: str) -> float | None:
-    own, default = (getattr(slo.get(name, Slo()), target) for name in (class_name, DEFAULT_CLASS))
+    own, default = (getattr(slo.get(name), target, None) for name in (class_name, DEFAULT_CLASS))
     given_s: float | None = own or default
     return given_s
 
 
-def _median_s(targets_s: Floats | None, members: NDArray[np.bool_]) -> float | None:
-    if targets_s is None or not len(known_s := targets_s[members & ~np.isnan(targets_s)]):
+def _median_s(targets_s: Floats | None, members: Integers) -> float | None:
+    if targets_s is None or not len(known_s := targets_s[members][~np.isnan(targets_s[members])]):
         return None
     return float(np.median(known_s))

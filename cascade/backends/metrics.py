@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from cascade.backends.delivery import delivery_s
 from cascade.backends.experiment import Experiment, check_warmup
 from cascade.estimator import fill_alone_s
 from cascade.result import CAUSES, LENGTH_BINS, LENGTH_PERCENTILES, TTFT_PARTS
@@ -148,7 +149,8 @@ def violation_cause() -> pl.Expr:
 
 def summarize(experiment: Experiment, table: pl.DataFrame, engine_cpu_s: float) -> dict[str, Any]:
     measured = table.filter(~pl.col("warmup"))
-    window_s = _window_s(experiment, table, measured)
+    arrival_window_s = _window_s(experiment, table, measured)
+    window_s = max(arrival_window_s, delivery_s(table, experiment.scenario.warmup_s))
     by_length, by_class = _violation_rates(measured, "length_bin"), _violation_rates(measured, "class")
     causes, in_bins = (dict(measured[name].value_counts().iter_rows()) for name in ("cause", "length_bin"))
     in_classes = dict(measured["class"].value_counts().sort("class").iter_rows())
@@ -185,6 +187,7 @@ def summarize(experiment: Experiment, table: pl.DataFrame, engine_cpu_s: float) 
         "shed": int(measured["shed"].sum()),
         "skipped": experiment.trace.skipped,
         "window_s": window_s,
+        "arrival_window_s": arrival_window_s,
         "gpus": experiment.scenario.gpus,
         **figures.row(0, named=True),
         "ttft_mean_s": mean_of(measured["ttft_s"]),

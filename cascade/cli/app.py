@@ -1,11 +1,13 @@
 """The command's entry point: results on standard output, and everything else on standard error."""
 
 import atexit
+import errno
 import gc
+import os
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -17,7 +19,7 @@ from cascade.cli.run import run, validate
 from cascade.cli.sizing import capacity, plan, splits
 from cascade.errors import CascadeError, CascadeWarning, printable
 
-USER_ERROR = 2
+USER_ERROR, INTERRUPTED = 2, 130
 
 # Loading Numba makes some hundred thousand objects that all live on, and by default Python looks for garbage among
 # them after every few hundred.
@@ -79,13 +81,35 @@ def main() -> None:
 
     warnings.formatwarning = format_warning
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # an ASCII terminal still gets its table
-    invoke(sys.argv[1:])
+    try:
+        invoke(sys.argv[1:])
+    except SystemExit as ending:
+        if ending.code == INTERRUPTED:  # Python would wait for every thread that is setting up a run
+            sys.stderr.flush()
+            os._exit(INTERRUPTED)
+        raise
 
 
 def invoke(arguments: list[str]) -> None:
     """Run the command with these arguments, and exit with its status."""
     try:
-        app(arguments, prog_name="cascade")
+        try:
+            app(arguments, prog_name="cascade")
+        finally:
+            sys.stdout.flush()
     except CascadeError as error:
-        print(f"error: {printable(error)}", file=sys.stderr)
-        sys.exit(USER_ERROR)
+        _refuse(printable(error))
+    except MemoryError:
+        _refuse("There is not enough memory. Play less of the trace with --duration-s, or simulate fewer instances.")
+    except OSError as error:
+        if error.filename or error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try again as it exits
+        if error.errno == errno.EPIPE:  # its reader has seen enough
+            sys.exit(1)
+        _refuse(f"Cannot write the output: {error.strerror}. Free some space, or send it elsewhere.")
+
+
+def _refuse(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(USER_ERROR)

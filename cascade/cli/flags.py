@@ -206,7 +206,7 @@ def _class_and_trace(text: str) -> tuple[str | None, str]:
     splits = [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "=" and at]
     if not splits or text.startswith(("{", '["')):
         return None, text
-    found = (pair for pair in [(None, text), *splits] if os.path.exists(os.path.expanduser(pair[1])))  # noqa: PTH110, PTH111
+    found = (pair for pair in [(None, text), *splits] if os.path.exists(storage.expanded(pair[1])))  # noqa: PTH110
     return next(found, splits[-1])
 
 

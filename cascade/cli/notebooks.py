@@ -75,7 +75,7 @@ def figures(
     given = {"quick": False} | unique_pairs("The command", pairs)
     if bailian and isinstance(overrides := given.setdefault("overrides", {}), dict):
         given["overrides"] = unique_pairs("The command", [*overrides.items(), ("paper_traces", catalog.BAILIAN)])
-    failures = build(plan(names or [], given), out.expanduser())
+    failures = build(plan(names or [], given), storage.expanded(out))
     print(out / "index.html")
     if failures:
         print(
@@ -103,7 +103,7 @@ def lab(
         folder = (
             Path("cascade-notebooks") if locations.NOTEBOOKS.is_relative_to(locations.PACKAGE) else locations.NOTEBOOKS
         )
-    folder = folder.expanduser()
+    folder = storage.expanded(folder)
     if copied := copy_missing_notebooks(folder):
         print(
             printable(f"Copied {copied} notebooks to {folder}. Those already there were not changed."),

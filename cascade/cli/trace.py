@@ -76,7 +76,7 @@ def fetch(
     wanted = {name: list(public.files_of(name).values()) for name in names or catalog.public_trace_names()}
     files = [file for group in wanted.values() for file in group]
     for path in downloaded or ():
-        public.adopt(path.expanduser(), files)
+        public.adopt(storage.expanded(path), files)
     for file in () if downloaded else files:
         if not file.is_at(file.path):
             typer.echo(f"Downloading {file.name} ({file.bytes / 1e6:,.1f} MB)", err=True)

@@ -76,7 +76,21 @@ def _compiled(function: Function, *, nogil: bool) -> Function:
             dispatcher.enable_caching()
         finally:
             numba.config.CACHE_DIR = theirs
+        _recompile_if_damaged(dispatcher._cache)
     return cast(Function, dispatcher)
+
+
+def _recompile_if_damaged(kept: Any) -> None:
+    load = kept.load_overload
+
+    def load_or_forget(signature: Any, context: Any) -> Any:
+        try:
+            return load(signature, context)
+        except Exception:  # a damaged pickle can raise anything
+            kept.flush()
+            return None
+
+    kept.load_overload = load_or_forget
 
 
 def sources_digest(package: Path = locations.PACKAGE) -> str:

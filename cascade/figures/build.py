@@ -97,7 +97,9 @@ def _build_one(task: Task, out: Path) -> str | None:
             return problem
         (scratch / f"{task.name}.ipynb").write_bytes(content)
         (scratch / f"{task.name}.html").write_bytes(figure_page(notebook, scratch, task.name).encode())
-        for path in scratch.iterdir():
+        # The index lists a figure by its manifest, so one that is cut off halfway is left out, and not mixed.
+        (out / f"{task.name}.json").unlink(missing_ok=True)
+        for path in sorted(scratch.iterdir(), key=lambda path: path.suffix == ".json"):
             storage.write_atomically(out / path.name, path.read_bytes())
     failed.unlink(missing_ok=True)
     return None

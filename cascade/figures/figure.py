@@ -47,7 +47,7 @@ class Figure:
             `scheduler` is the address of a Dask scheduler.
     """
 
-    def __init__(self, name: str, **parameters: Any) -> None:
+    def __init__(self, /, name: str, **parameters: Any) -> None:
         if name not in RECIPES:
             raise unknown_name("figure", name, RECIPES)
         self.name, self._recipe = name, RECIPES[name]

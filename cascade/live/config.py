@@ -161,7 +161,7 @@ def _checked(read: Callable[[], object], path: storage.PathLike) -> Config:
         if not isinstance(fields, dict):
             raise CascadeError("The config is a mapping of fields, such as `hardware: server.json`.")
         storage.check_format_version(fields.pop("format_version", 1), FORMAT_VERSION, "The config")
-        config = Config.model_validate(_with_paths_from(Path(path).expanduser().parent, fields))
+        config = Config.model_validate(_with_paths_from(storage.expanded(path).parent, fields))
         config.scenario()
     except ValidationError as error:
         raise CascadeError(f"{path}: {storage.describe_invalid(error)}") from None
@@ -173,7 +173,7 @@ def _checked(read: Callable[[], object], path: storage.PathLike) -> Config:
 def _with_paths_from(folder: Path, fields: dict[Any, Any]) -> dict[Any, Any]:
     """Paths start at the config's folder, since a service's working directory is rarely chosen."""
     paths = {
-        name: str((folder / Path(value).expanduser()).absolute())
+        name: str((folder / storage.expanded(value)).absolute())
         for name, value in fields.items()
         if isinstance(value, str)
         and (name in ("decision_log", "request_log") or (name in ("hardware", "model") and catalog.is_path(value)))

@@ -22,7 +22,7 @@ def load_model(name: str) -> Model:
         return _by_id(name)
     if not catalog.is_path(name):
         raise unknown_model(name)
-    path = Path(os.path.expanduser(name))  # noqa: PTH111  # which leaves an unknown ~name alone
+    path = storage.expanded(name)
     path = path / _CONFIG if os.path.isdir(path) else path  # noqa: PTH112
     return _read(path, path)
 

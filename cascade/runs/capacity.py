@@ -14,7 +14,7 @@ from cascade import catalog
 from cascade.backends.experiment import Experiment, assemble
 from cascade.charts import tables
 from cascade.charts.capacity_table import page_of_capacity
-from cascade.errors import CascadeError, CascadeWarning, unknown_name
+from cascade.errors import CascadeError, CascadeWarning, unknown_name, without_own_frames
 from cascade.profiles.deployment import deploy
 from cascade.result import ANSWERS, CAVEATS, LATENCIES, CapacityRecord, Find, RuleName, Thresholds
 from cascade.runs.capacity_problems import doubts, fails_service_rule, too_small_to_decide, why_none
@@ -51,6 +51,7 @@ class Capacity(CapacityRecord):
         return tables.as_html(page_of_capacity(self))
 
 
+@without_own_frames
 def capacity(
     scenario: Scenario,
     policies: Iterable[str] = catalog.PAPER_POLICIES,
@@ -293,7 +294,7 @@ def _answer(find: Find, by_seed: list[Trials], deciding: Trial, price: float | N
     row: dict[str, Any] = {ANSWERS[find]: _over_seeds(found, find)}
     answers = [trials[value] for trials, value in zip(by_seed, found, strict=True)]
     summaries = [answer.summary for answer in ([deciding] if find == "concurrency" else answers)]
-    row["qps"] = statistics.fmean(summary["requests"] / summary["window_s"] for summary in summaries)
+    row["qps"] = statistics.fmean(summary["requests"] / summary["arrival_window_s"] for summary in summaries)
     for key in (*LATENCIES, "lost_rate"):
         known = [summary[key] for summary in summaries if summary[key] is not None]
         row[key] = statistics.fmean(known) if known else None

@@ -1,6 +1,5 @@
 """Running one prepared experiment on its backend, and recording where the result came from."""
 
-import dataclasses
 import functools
 import platform
 import re
@@ -67,10 +66,12 @@ def provenance(experiment: Experiment) -> dict[str, Any]:
         "versions": {**versions, "python": platform.python_version()},
         "trace_sha256": experiment.trace_checksum,
         "trace_format": trace.format,
+        "trace_duration_s": experiment.whole_trace_s,
         "trace_notes": list(trace.notes),
         "weights": deployment.weights,
         "guardband": float(experiment.new_policy_state().guardband),
-        "slo": {name: dataclasses.asdict(targets) for name, targets in experiment.targets.items()},
+        "slo": {name: dict(vars(targets)) for name, targets in experiment.targets.items()},
+        "slo_origins": experiment.target_origins,
         "kv_bytes_per_token": deployment.kv_bytes_per_token,
         "state_bytes_per_sequence": deployment.kv.state_bytes,
         "stored_bytes_per_token": tiered.kv.stored_bytes_per_token,

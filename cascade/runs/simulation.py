@@ -1,6 +1,8 @@
 """`simulate` and `compare`, and the results that they return."""
 
 import dataclasses
+import hashlib
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -12,7 +14,7 @@ from cascade.backends.experiment import prepare
 from cascade.catalog import PAPER_POLICIES
 from cascade.charts import tables
 from cascade.charts.result_tables import page_of
-from cascade.errors import CascadeError
+from cascade.errors import CascadeError, without_own_frames
 from cascade.progress import ignore_progress
 from cascade.result import FORMAT_VERSION, RunRecord
 from cascade.runs.execution import run_with_progress, warn_of_caveats
@@ -101,9 +103,11 @@ class Comparison(Mapping[str, Result]):
 
     def save(self, folder: storage.PathLike) -> None:
         """Save each result in a subfolder that is named after its policy."""
+        # First, so that results of an earlier run that outlive an interrupted save are known not to belong.
+        index = {"format_version": FORMAT_VERSION, "policies": list(self), "runs_sha256": _checksums(self)}
+        storage.write_json(Path(folder, _INDEX), index)
         for policy, result in self.items():
             result.save(Path(folder, policy))
-        storage.write_json(Path(folder, _INDEX), {"format_version": FORMAT_VERSION, "policies": list(self)})
 
     @classmethod
     def load(cls, folder: storage.PathLike) -> Self:
@@ -113,9 +117,21 @@ class Comparison(Mapping[str, Result]):
         storage.check_format_version(index.get("format_version"), FORMAT_VERSION, path)
         if not isinstance(index.get("policies"), list):
             raise CascadeError(f"{path} is damaged: it has no list of policies. Run the comparison again.")
-        return cls(Result.load(Path(folder, str(policy))) for policy in index["policies"])
+        comparison = cls(Result.load(Path(folder, str(policy))) for policy in index["policies"])
+        if index.get("runs_sha256") not in (None, _checksums(comparison)):
+            raise CascadeError(
+                f"{folder} holds results that are not of its last comparison, as when saving is interrupted. "
+                "Run the comparison again, or open one policy's folder with Result.load."
+            )
+        return comparison
 
 
+def _checksums(comparison: Comparison) -> list[str]:
+    texts = (json.dumps([each.summary, each.provenance], sort_keys=True) for each in comparison.values())
+    return [hashlib.sha256(text.encode()).hexdigest() for text in texts]
+
+
+@without_own_frames
 def simulate(scenario: Scenario, *, progress: bool = True) -> Result:
     """Simulate the scenario under its own policy.
 
@@ -126,6 +142,7 @@ def simulate(scenario: Scenario, *, progress: bool = True) -> Result:
     return result
 
 
+@without_own_frames
 def compare(scenario: Scenario, policies: Iterable[str] = PAPER_POLICIES, *, progress: bool = True) -> Comparison:
     """Simulate the scenario under each policy, with the same requests and the same SLO targets.
 

@@ -109,7 +109,7 @@ def validate(*sources: storage.PathLike, progress: bool = True, **fields: Any) -
     for name in fields.keys() & _SET_BY_THE_FILES:
         raise CascadeError(f"The measurements determine {name}, so it cannot be set. Leave it out.")
     Scenario(**{"chunk_size": 10**8, **fields})  # so that a misspelt field is not blamed on a file
-    files, notes = [file for source in sources for file in _files_of(Path(source).expanduser())], []
+    files, notes = [file for source in sources for file in _files_of(storage.expanded(source))], []
     if not sources:
         reference = os.environ.get("CASCADE_REFERENCE_DATA")
         runs = sorted(Path(reference).glob(f"measured/*/{REQUESTS_FILE}")) if reference else []

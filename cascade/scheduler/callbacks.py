@@ -18,6 +18,7 @@ from numba.core import cgutils, compiler, compiler_machinery, ir, typed_passes
 from numba.extending import intrinsic
 
 from cascade.records import PolicyState
+from cascade.scheduler.lines import NoteLines
 
 _ROUNDS_BETWEEN_LOOKS = 2**16  # of a hook's loops
 _LOOK = 0  # in the place of a function's key
@@ -112,12 +113,13 @@ def called_back(function: Callable[..., tuple[float, float]], arguments: tuple[A
 
 
 class Interruptible(compiler.CompilerBase):  # type: ignore[misc]
-    """Compiles a function so that its loops now and then look whether the run is to stop."""
+    """Compiles a hook so that its loops now and then look whether the run is to stop, and it notes each line."""
 
     def define_pipelines(self) -> list[Any]:
         pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
         passes = [each for each, _ in pipeline.passes]
         pipeline.add_pass_after(_LookInLoops, passes[passes.index(typed_passes.NopythonTypeInference) - 1])
+        pipeline.add_pass_after(NoteLines, _LookInLoops)
         pipeline.finalize()
         return [pipeline]
 

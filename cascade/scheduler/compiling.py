@@ -11,7 +11,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -20,10 +19,12 @@ from numba import types
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
 
 from cascade.compiler import IS_INTERPRETED
-from cascade.errors import CascadeError, CascadeWarning, unknown_name
+from cascade.errors import CascadeError, CascadeWarning, unknown_name, users_frames
 from cascade.records import PolicyState
+from cascade.scheduler import lines
 from cascade.scheduler.callbacks import Interruptible, called_back
 from cascade.scheduler.hooks import PAIR, SIGNATURES, Hooks, hook_number
+from cascade.scheduler.lines import described
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -38,6 +39,10 @@ _CHECKS = {
     PAIR: (lambda pair: math.isnan(pair[0]) or math.isnan(pair[1]), lambda pair: pair),
 }
 _FROM_PAIR = {PAIR: lambda pair: pair, types.boolean: lambda pair: pair[0] != 0, types.none: lambda pair: None}
+
+
+class _WrongAnswerError(TypeError):
+    """A hook returns another kind of value than the engine takes."""
 
 
 def plain_python(function: Function) -> Function:
@@ -60,14 +65,26 @@ def compile_hook(name: str, function: Callable[..., Any]) -> Any:
         if not IS_INTERPRETED:
             cast(Any, function).compile(signature)
     except (NumbaError, TypeError, KeyError) as error:
-        cause: object = error
-        if isinstance(error, KeyError):  # how Numba reports a field that a record lacks
-            records = (record for record in signature.args if isinstance(record, types.Record))
-            cause = unknown_name(
-                "field", error.args[0], dict.fromkeys(field for each in records for field in each.fields)
-            )
-        raise CascadeError(f"The {name} hook {described(function)} cannot be compiled. {cause}") from None
+        line, cause = _fault(function, signature, error)
+        message = f"The {name} hook {described(function, line)} cannot be compiled. {cause}"
+        raise CascadeError(message + lines.quoted(function, line)) from None
     return function
+
+
+def _fault(function: Callable[..., Any], signature: Any, error: Exception) -> tuple[int | None, object]:
+    """Its line, and its cause."""
+    if isinstance(error, KeyError):  # how Numba reports a field that a record lacks
+        records = (record for record in signature.args if isinstance(record, types.Record))
+        fields = dict.fromkeys(field for each in records for field in each.fields)
+        return lines.line_naming(function, error.args[0]), unknown_name("field", error.args[0], fields)
+    if isinstance(error, NumbaError):
+        return lines.rejected_line(function, error), _first_reason(error)
+    return lines.returning_line(function) if isinstance(error, _WrongAnswerError) else None, error
+
+
+def _first_reason(error: Exception) -> str:
+    reason = next(line for line in str(error).splitlines() if line and not line.startswith("Failed in"))
+    return f"{reason.removesuffix(':').removesuffix('.')}."
 
 
 @contextmanager
@@ -84,7 +101,13 @@ def blamed(hooks: Hooks, state: PolicyState) -> Iterator[None]:
         deed = error if is_ours else f"raised {type(error).__name__}: {error}"
         # Only an interpreted hook has frames for a debugger to open.
         has_frames = IS_INTERPRETED or is_plain(hook)
-        raise CascadeError(f"The {name} hook {described(hook)} {deed}.") from (error if has_frames else None)
+        if has_frames:
+            line = lines.raising_line(hook, error) or (lines.returning_line(hook) if is_ours else None)
+            error.__traceback__ = users_frames(error.__traceback__)
+        else:
+            line = lines.running_line(hook, int(state.running_line))
+        message = f"The {name} hook {described(hook, line)} {deed}.{lines.quoted(hook, line)}"
+        raise CascadeError(message) from (error if has_frames and error.__traceback__ else None)
 
 
 def fingerprint(hooks: Hooks) -> str:
@@ -102,15 +125,6 @@ def is_built_in(function: object) -> bool:
 
 def is_plain(hook: object) -> bool:
     return getattr(hook, "is_plain", False)
-
-
-def described(hook: object) -> str:
-    """Its name and where it is defined, for a message."""
-    function = inspect.unwrap(cast(Any, getattr(hook, "own_function", hook)))
-    if (code := getattr(function, "__code__", None)) is None:
-        return repr(function)
-    in_cell = "ipykernel" in code.co_filename or code.co_filename.startswith("<")
-    return f"`{code.co_name}` (line {code.co_firstlineno} of {'its cell' if in_cell else Path(code.co_filename).name})"
 
 
 def _code_of(hook: Any) -> str:
@@ -157,22 +171,24 @@ def _compile_own(function: Callable[..., Any], name: str) -> Any:
 
 def _compiled_if_possible(function: Callable[..., Any], name: str) -> Any:
     """None for one that needs Python. A misspelt name is a mistake, and no reason to run slowly."""
-    signature, reason = SIGNATURES[name], "It is not a function."
+    signature, reason, line = SIGNATURES[name], "It is not a function.", None
     try:
         if inspect.isfunction(function):
             hook = numba.njit(boundscheck=True, pipeline_class=Interruptible)(function)
             hook.compile(signature.args)
             (returned,) = (compiled.return_type for compiled in hook.nopython_signatures)
             if not hook.typingctx.can_convert(returned, signature.return_type):
-                raise TypeError(f"It returns {returned}, where the engine takes {_expected(signature.return_type)}.")
+                raise _WrongAnswerError(
+                    f"It returns {returned}, where the engine takes {_expected(signature.return_type)}."
+                )
             return hook
     except (NumbaError, UnsupportedBytecodeError) as error:
         if "NameError" in str(error):
             raise
-        reason = next(line for line in str(error).splitlines() if line and not line.startswith("Failed in"))
+        reason, line = _first_reason(error), lines.rejected_line(function, error)
     message = (
-        f"The {name} hook {described(function)} cannot be compiled, so it runs as plain Python, slowly. If that is "
-        f"what you want, mark it with cascade.plain_python. {reason}"
+        f"The {name} hook {described(function, line)} cannot be compiled, so it runs as plain Python, slowly. "
+        f"If that is what you want, mark it with cascade.plain_python. {reason}"
     )
     warnings.warn(message, CascadeWarning, stacklevel=2)
     return None

@@ -25,6 +25,17 @@ _MOST_LETTERS_SHOWN = 8
 _EXAMPLE = "2023-11-16 18:15:46.68"
 _YEAR_1000_US = -30_610_224_000 * 10**6
 _DATE = r"^\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}(?:[ T]|$)|^\d{8}T|\d:\d\d"
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH, _DAY, _YEAR = rf"(?<month>{'|'.join(_MONTHS)})[a-z]*\.?", r"(?<day>\d\d?)(?:st|nd|rd|th|\.)?", r"(?<year>\d{4})"
+_WEEKDAY, _THEN = (
+    r"(?i)^\[?(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +)?",
+    r"(?:(?::|,? +(?:@|at)? *)(?<time>[^\]]*))?\]?$",
+)
+_WITH_MONTH_NAMES = (
+    rf"{_WEEKDAY}{_DAY}[-/ ]{_MONTH},?[-/ ]{_YEAR}{_THEN}",  # 16 Nov 2023, and as nginx and HTTP write it
+    rf"{_WEEKDAY}{_MONTH} +{_DAY},? {_YEAR}{_THEN}",  # Nov 16, 2023, and as Kibana writes it
+    rf"{_WEEKDAY}{_MONTH} +{_DAY} (?<time>\d.*) {_YEAR}$",  # as `date` writes it
+)
 _YEAR_LAST = r"^(\d\d?)[-/](\d\d?)[-/](\d{4})"
 _ORDERS = {"day": "${3}-${2}-${1}", "month": "${3}-${1}-${2}"}  # by what comes first
 _CLOCKS = ("%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p")
@@ -130,7 +141,7 @@ def _read(texts: pl.Series, point: str, group: str) -> pl.Series:
 
 def holds_dates(values: pl.Series) -> bool:
     if values.dtype == pl.String:
-        return bool(values.drop_nulls().head(1).str.contains(_DATE).any())
+        return bool(values.drop_nulls().head(1).str.contains(_DATE).any()) or _names_months(values)
     return values.dtype in (pl.Datetime, pl.Date, pl.Duration)
 
 
@@ -141,10 +152,25 @@ def parse_microseconds(cells: Cells, notes: list[str]) -> pl.Series:
         return values.dt.total_microseconds().cast(pl.Float64)
     if values.dtype != pl.String:
         return values.dt.epoch("us").cast(pl.Float64)
-    moments = _year_last(cells, notes) if values.str.contains(_YEAR_LAST).any() else _year_first(values)
+    if _names_months(values):
+        moments = _year_first(_with_month_numbers(values))
+    else:
+        moments = _year_last(cells, notes) if values.str.contains(_YEAR_LAST).any() else _year_first(values)
     is_faulty = moments.is_null() & values.is_not_null()
     cells.refuse(is_faulty, lambda value: f"must be like {_EXAMPLE}, not {value}.")
     return moments.cast(pl.Float64)
+
+
+def _names_months(texts: pl.Series) -> bool:
+    return any(texts.drop_nulls().head(1).str.contains(form).any() for form in _WITH_MONTH_NAMES)
+
+
+def _with_month_numbers(texts: pl.Series) -> pl.Series:
+    """And with the year first."""
+    for form in _WITH_MONTH_NAMES:
+        texts = texts.str.replace(form, "${year}-${month}-${day} ${time}")
+    numbers = {f"-{name}-": f"-{number}-" for number, name in enumerate(_MONTHS, 1)}
+    return texts.str.replace_many(numbers, ascii_case_insensitive=True).str.strip_chars_end()
 
 
 def _year_first(texts: pl.Series) -> pl.Series:

@@ -36,17 +36,19 @@ class File(NamedTuple):
 
 def files_of(source: Source) -> list[File]:
     """Each only once. Hidden files in a folder are left out."""
-    if isinstance(source, str) and not _is_pattern(source) and not _expanded(source).is_dir():
+    if isinstance(source, str) and not _is_pattern(source) and not storage.expanded(source).is_dir():
         return [File(source, "", is_named=True)]
     found: dict[str, File] = {}
     for name in [source] if isinstance(source, str) else source:
         is_pattern = _is_pattern(name)
-        paths = sorted(glob.glob(str(_expanded(name)), recursive=True)) if is_pattern else [name]  # noqa: PTH207
+        paths = sorted(glob.glob(str(storage.expanded(name)), recursive=True)) if is_pattern else [name]  # noqa: PTH207
         for path in paths:
-            is_folder = _expanded(path).is_dir()
-            for inner in _in_folder(_expanded(path)) if is_folder else [path]:
-                label = os.path.relpath(inner, _expanded(path)) if path == source else inner
-                found.setdefault(os.path.realpath(_expanded(inner)), File(inner, label, not (is_folder or is_pattern)))
+            is_folder = storage.expanded(path).is_dir()
+            for inner in _in_folder(storage.expanded(path)) if is_folder else [path]:
+                label = os.path.relpath(inner, storage.expanded(path)) if path == source else inner
+                found.setdefault(
+                    os.path.realpath(storage.expanded(inner)), File(inner, label, not (is_folder or is_pattern))
+                )
                 if len(found) > limits.MAX_FILES:
                     raise CascadeError(f"{name} has more than {limits.MAX_FILES:,} files, which is the limit.")
         if not paths or not found:
@@ -70,12 +72,8 @@ def checksum_of_files(files: list[File], of_file: Callable[[str], str]) -> str:
     return hashlib.sha256(repr([(file.label, of_file(file.path)) for file in files]).encode()).hexdigest()
 
 
-def _expanded(path: str) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111  # which leaves an unknown ~name alone
-
-
 def _is_pattern(name: str) -> bool:
-    return any(sign in name for sign in "*?[") and "\0" not in name and not os.path.lexists(_expanded(name))
+    return any(sign in name for sign in "*?[") and "\0" not in name and not os.path.lexists(storage.expanded(name))
 
 
 def _in_folder(folder: Path) -> Iterator[str]:

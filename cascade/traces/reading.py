@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from cascade import cache
+from cascade import cache, storage
 from cascade.errors import CascadeError
 from cascade.progress import Progress, ignore_progress, progress_bar
 from cascade.traces import files, mixing, text
@@ -57,7 +57,7 @@ def read_files(source: Source, reading: Reading) -> Trace:
             sha256 = checksum()
             if lone and is_parquet(lone) and is_stored(lone):
                 return Trace(name, **read_stored(lone, name), file_sha256=sha256)
-            sizes = (Path(file.path).expanduser().stat().st_size for file in found)
+            sizes = (storage.expanded(file.path).stat().st_size for file in found)
             size = lone.seek(0, os.SEEK_END) if lone else sum(sizes)
             is_large = size >= cache.LARGE_FILE_BYTES or (lone is not None and files.is_archive(lone))
             store, key = cache.TraceCache(), is_large and _cache_key(name, sha256, reading)
@@ -74,7 +74,7 @@ def read_files(source: Source, reading: Reading) -> Trace:
 
 def are_one_log(paths: list[str], reading: Reading) -> bool:
     """By their first rows: whether these files are parts of one log, and not workloads to play side by side."""
-    if not all(Path(path).expanduser().is_file() for path in paths):
+    if not all(storage.expanded(path).is_file() for path in paths):
         return False
     spans, kinds, come_in_parts = [], set(), True
     for path in paths:

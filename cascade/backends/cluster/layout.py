@@ -30,6 +30,7 @@ from cascade.backends.cluster.state import (
 from cascade.backends.experiment import Experiment, pool_state
 from cascade.catalog import LIVE_STEP_LIMIT
 from cascade.compiler import Table, new_table
+from cascade.errors import CascadeError
 from cascade.estimator import believing
 from cascade.kv.state import HBM, NVME, TIERS, Link, new_kv_manager
 from cascade.profiles.deployment import Deployment
@@ -47,6 +48,18 @@ from cascade.traces.turns import wait_counts
 
 
 def new_pools(experiment: Experiment) -> Pools:
+    try:
+        return _new_pools(experiment)
+    except MemoryError:
+        scenario = experiment.scenario
+        raise CascadeError(
+            f"There is not enough memory to simulate {len(experiment.trace):,} requests on "
+            f"{scenario.instances + scenario.prefill_instances:,} instances with batches of {scenario.most_running:,}. "
+            "Lower instances or max_batch_size, or play less of the trace with duration_s."
+        ) from None
+
+
+def _new_pools(experiment: Experiment) -> Pools:
     scenario, deployment, shared = experiment.scenario, experiment.deployment, _shared_tables(experiment)
     if deployment.prefill is None:
         both = _new_pool(experiment, BOTH, experiment.hooks, shared)
@@ -90,7 +103,7 @@ def _new_pool(experiment: Experiment, role: int, hooks: Hooks, shared: dict[str,
         foresights=foresee(kv, with_answers=role == BOTH) if has_oracle else new_table(Foresight, 0),
         instances=scheduler.instances,
         workers=new_table(Worker, ranks, ends_s=-np.inf, step_yield=int(state.accepted_tokens)),
-        decodes=new_table(Decode, (ranks, state.max_batch_size)),
+        decodes=new_table(Decode, (ranks, min(state.max_batch_size, len(experiment.trace)))),
         growth=np.zeros((ranks, deployment.kv.block_size), np.int32),
         **shared,
     )

@@ -93,6 +93,9 @@ def _sample(pools: Pools, now_s: float) -> dict[str, float]:
         "time_s": now_s,
         "waiting": _waiting(decode) + (_waiting(prefill) if has_two else 0),
         "hbm": _held_share(decode),
+        "hbm_cached": _filled_share(prefill, HBM, ranks),
+        "dram": _filled_share(prefill, DRAM, nodes),
+        "nvme": _filled_share(prefill, NVME, nodes),
         "decode_pool": _decoding_share(decode),
         "prefill_pool": _spent_s(workers["busy_s"], workers["ends_s"], now_s) / ranks if has_two else 0.0,
         "dram_link": tiers_s[DRAM] / ranks,
@@ -118,6 +121,13 @@ def _decoding_share(pool: Cluster) -> float:
     instances = np.asarray(pool.instances)
     contexts = instances["decode_context_tokens"].mean() / pool.scheduler.state.hbm_tokens
     return float(max(instances["decodes"].mean() / pool.timing.max_batch_size, min(contexts, _held_share(pool))))
+
+
+def _filled_share(pool: Cluster, tier: int, owners: int) -> float:
+    """Idle prefixes count too. NaN for a tier that is off."""
+    caches = np.asarray(pool.kv.caches)[tier, :owners]
+    blocks = sum(caches[f"{kind}_blocks"].sum() for kind in ("pinned", "held", "evictable"))
+    return float(blocks / capacity) if (capacity := caches["capacity_blocks"].sum()) else math.nan
 
 
 def _held_share(pool: Cluster) -> float:

@@ -79,7 +79,9 @@ def _rising_load(cluster: Scenario) -> list[tuple[Labels, Scenario]]:
 
 def _with_rate(table: pl.DataFrame) -> pl.DataFrame:
     """Adds `qps`, the rate that was really offered at each step."""
-    return table.with_columns(qps=(pl.col("requests") / pl.col("window_s")).mean().over(*CLUSTER, "paper_qps").round(3))
+    return table.with_columns(
+        qps=(pl.col("requests") / pl.col("arrival_window_s")).mean().over(*CLUSTER, "paper_qps").round(3)
+    )
 
 
 def _rate_axis() -> alt.X:
@@ -133,7 +135,7 @@ class TtftByLoad(Recipe):
         for labels, outcome in runs(setup, _rising_load):
             summary, targets_s = outcome["summary"], [slo["ttft_s"] for slo in outcome["provenance"]["slo"].values()]
             keys = {**labels, "tightest_slo_s": min(targets_s), "loosest_slo_s": max(targets_s)}
-            keys |= {name: summary[name] for name in ("requests", "window_s")}
+            keys |= {name: summary[name] for name in ("requests", "arrival_window_s")}
             rows += [{**keys, "percentile": name, "ttft_s": summary[f"ttft_{name}_s"]} for name in _PERCENTILES]
         slos = ("tightest_slo_s", "loosest_slo_s")
         table = _with_rate(pl.DataFrame(rows)).with_columns(pl.col(slos).mean().over(CLUSTER))

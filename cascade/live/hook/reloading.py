@@ -6,6 +6,7 @@ from pathlib import Path
 
 from vllm.logger import init_logger
 
+from cascade import storage
 from cascade.errors import CascadeError
 from cascade.live.config import Config, load_config
 from cascade.live.hook.startup import Setup
@@ -17,7 +18,7 @@ class Reloader:
     """Works on the housekeeper's thread, so that the engine never waits for a file or for the compiler."""
 
     def __init__(self, path: str | None, config: Config, prepare: Callable[[Config], Setup]) -> None:
-        self._path, self._prepare = path and Path(path).expanduser().absolute(), prepare
+        self._path, self._prepare = path and storage.expanded(path).absolute(), prepare
         self.accepted: deque[Setup] = deque(maxlen=1)  # for the engine's thread to take
         self._profile = Path(config.hardware)
         self._loaded = self._seen = self._stamps()

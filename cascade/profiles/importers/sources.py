@@ -66,7 +66,7 @@ def has_layer_tables(folder: Path) -> bool:
 
 
 def _kernel_times(source: str, deployment: Mapping[str, Any], notes: list[str]) -> HardwareProfile | LayerProfile:
-    path = Path(source).expanduser()
+    path = storage.expanded(source)
     if source not in catalog.hardware_names():
         if has_layer_tables(path):
             return layer_tables.import_layers(path, _measured_deployment(path, deployment, notes))
@@ -104,7 +104,7 @@ def _measured_deployment(folder: Path, given: Mapping[str, Any], notes: list[str
     if checked.model not in catalog.model_names() and not catalog.is_hub_id(
         checked.model
     ):  # so that the profile works from any folder
-        fields["model"] = str(Path(checked.model).expanduser().resolve())
+        fields["model"] = str(storage.expanded(checked.model).resolve())
     return MeasuredDeployment(**fields)
 
 

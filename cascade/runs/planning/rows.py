@@ -85,9 +85,9 @@ def _problem(space: Space, answer: Answer) -> str | None:
         doubts.append(
             too_little_traffic(assemble(stressed.scenario, loaded_trace(scenario), deploy(scenario)), stressed)
         )
-    if summary["window_s"] < _SHORT_S or summary["requests"] < _FEW_REQUESTS:
+    if summary["arrival_window_s"] < _SHORT_S or summary["requests"] < _FEW_REQUESTS:
         doubts.append(
-            f"{summary['requests']:,} requests over {duration(summary['window_s'])} are too few for queues and "
+            f"{summary['requests']:,} requests over {duration(summary['arrival_window_s'])} are too few for queues and "
             "caches to settle, so this may flatter. Plan on a longer trace."
         )
     return " ".join(filter(None, doubts)) or None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import cloudpickle
 
 from cascade import catalog
-from cascade.errors import CascadeError, unknown_name
+from cascade.errors import CascadeError, unknown_name, without_own_frames
 from cascade.scheduler.compiling import compile_hook, fingerprint, is_plain
 from cascade.scheduler.hooks import Hooks
 from cascade.scheduler.local_prefill import RULES
@@ -41,6 +41,7 @@ def get_policy(name: str) -> Policy:
     return _own[name]
 
 
+@without_own_frames
 def register_policy(name: str, policy: Policy) -> None:
     """Make the policy available to scenarios under this name, in place of any earlier one of yours."""
     if name in catalog.BUILT_IN_POLICIES:
