@@ -7,7 +7,6 @@ dependencies:
   - python>=3.11,<3.14
   - aiohttp>=3.10
   - altair>=6.0
-  - anywidget>=0.9
   - cloudpickle>=3.0
   - distributed>=2025.1
   - ipykernel>=6.29

@@ -12,6 +12,12 @@ from cascade.errors import unknown_name
 from cascade.traces.trace import Trace
 
 LOAD_FIELDS = ("load", "qps", "concurrency")
+# What was chosen for one trace, and would mislead on another: how to read it, cut it and pace it.
+TRACE_BOUND_FIELDS = (
+    *("trace_block_size", "trace_time_unit", "trace_columns", "trace_model", "trace_prompts"),
+    *(*LOAD_FIELDS, "start_s", "duration_s", "sample", "resample", "length_scale", "warmup_s"),
+    *("arrivals", "run_s", "max_gap_s", "ramp_s"),
+)
 # Each of these has a twin that starts with `prefill_`.
 POOL_FIELDS = (
     *("instances", "hardware", "tensor_parallel", "attention_dp", "expert_parallel"),

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, Self, get_args
+from typing import Any, Self, TypeVar, get_args
 
 import yaml
 from pydantic import ValidationError, ValidationInfo, field_serializer, field_validator
@@ -23,6 +23,8 @@ from cascade.fields import (
 )
 from cascade.models.sources import unknown_model
 from cascade.traces.trace import Trace
+
+AnyScenario = TypeVar("AnyScenario", bound="Scenario")
 
 FORMAT_VERSION = 1
 # The fields that say how to load the trace, and what `load_trace` calls them.
@@ -82,18 +84,19 @@ class Scenario(ScenarioFields):
 
     def to_yaml(self) -> str:
         """Return the scenario as YAML. It lists every field, so it keeps its meaning if the defaults change."""
-        fields = {"format_version": FORMAT_VERSION, **stored_fields(self)}
-        return yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)
+        return as_yaml(stored_fields(self))
 
     @classmethod
     def from_yaml(cls, text: str) -> Self:
-        """Read a scenario from YAML. A field that is left out keeps its default."""
+        """Read a scenario from YAML. A field that is left out keeps its default. Of `policies`, it gets the last."""
         fields = storage.parse_yaml(text)
         if not isinstance(fields, dict):
             raise CascadeError("A scenario is a mapping of fields, such as `instances: 4`.")
         if {"format_version", "router"} <= fields.keys():
             fields = _as_it_was_saved(fields)
         storage.check_format_version(fields.pop("format_version", 1), FORMAT_VERSION, "The scenario")
+        if policies := _pop_policies(fields):
+            fields["policy"] = policies[-1]
         from_profile = _pop_profile_defaults(fields)
         scenario = cls(**{str(name): value for name, value in fields.items()})
         scenario.model_fields_set.difference_update(from_profile)
@@ -106,11 +109,7 @@ class Scenario(ScenarioFields):
     @classmethod
     def load_file(cls, path: storage.PathLike) -> Self:
         """Read a scenario from a YAML file."""
-        text = storage.read_text(path)
-        try:
-            return cls.from_yaml(text)
-        except CascadeError as error:
-            raise CascadeError(f"{path}: {error}") from None
+        return _from_file(cls, storage.read_text(path), path)
 
     def _validate(self, fields: Mapping[str, Any], *, stored: bool) -> None:
         try:
@@ -169,6 +168,33 @@ class Scenario(ScenarioFields):
     @field_serializer("trace")
     def _trace_by_name(self, trace: object) -> Any:
         return trace.name if isinstance(trace, Trace) else trace
+
+
+def as_yaml(fields: Mapping[str, Any]) -> str:
+    return yaml.safe_dump({"format_version": FORMAT_VERSION, **fields}, sort_keys=False, allow_unicode=True)
+
+
+def load_with_policies(path: storage.PathLike) -> tuple[Scenario, list[str]]:
+    """A scenario file, and the policies that it lists to be compared. It is read once, since it may be a pipe."""
+    text = storage.read_text(path)
+    return _from_file(Scenario, text, path), _pop_policies(storage.parse_yaml(text))
+
+
+def _from_file(kind: type[AnyScenario], text: str, path: storage.PathLike) -> AnyScenario:
+    try:
+        return kind.from_yaml(text)
+    except CascadeError as error:
+        raise CascadeError(f"{path}: {error}") from None
+
+
+def _pop_policies(fields: dict[str, Any]) -> list[str]:
+    if "policies" not in fields:
+        return []
+    if "policy" in fields:
+        raise CascadeError("Give policy or policies, not both.")
+    if not isinstance(policies := fields.pop("policies"), list) or not policies:
+        raise CascadeError("policies must be a list of names, as in `policies: [fcfs, cascade]`.")
+    return list(map(str, policies))
 
 
 def scenario_fields(scenario: Scenario) -> dict[str, Any]:

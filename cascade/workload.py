@@ -4,11 +4,24 @@ import math
 from typing import Any
 
 from cascade import catalog
+from cascade.fields import TRACE_BOUND_FIELDS
 from cascade.scenario import LOADING_FIELDS, Scenario
 from cascade.traces import trace as traces
 from cascade.traces.resampling import resampled
 from cascade.traces.sessions import Floats
 from cascade.traces.trace import Trace
+
+
+def on_trace(scenario: Scenario, trace: Any) -> Scenario:
+    """On that trace, played whole and at its own rate; or as it is, if the trace is its own."""
+    if trace == scenario.trace:
+        return scenario
+    usual = {name: Scenario.model_fields[name].default for name in TRACE_BOUND_FIELDS}
+    by_class = {
+        field: {name: each for name, each in getattr(scenario, field).items() if name == traces.DEFAULT_CLASS}
+        for field in ("slo", "fallback_slo")
+    }
+    return scenario.replace(trace=trace, **usual, **by_class)
 
 
 def loading_arguments(scenario: Scenario) -> dict[str, Any]:

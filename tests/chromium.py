@@ -24,14 +24,6 @@ def launch_chromium():
         yield playwright.chromium.launch(executable_path=path, args=[rules])
 
 
-_NOTE_SLOW_LOAD = """
-for (const kind of ["error", "unhandledrejection"])
-  addEventListener(kind, event => {
-    if (String(event.reason ?? event.message).includes("Failed to initialize model")) window.loadedTooSlowly = true
-  })
-"""
-
-
 class Lab:
     def __init__(self, browser, folder, port, token):
         self._browser, self.folder, self._address, self._token = browser, folder, f"http://{HOST}:{port}", token
@@ -42,7 +34,6 @@ class Lab:
         page = self._browser.new_page(viewport={"width": 1280, "height": 1700})
         page.set_default_timeout(PATIENCE_MS)
         page.on("request", self._note)
-        page.add_init_script(_NOTE_SLOW_LOAD)
         page.goto(f"{self._address}/doc/tree/{name}?token={self._token}")
         page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
@@ -58,14 +49,9 @@ class Lab:
         return self.open(name)
 
     def open_widget(self, source):
-        """A page that shows its chart. anywidget allows that 2 s to load, which a busy machine can miss."""
-        for _ in range(5):
-            page = self.open_cell(source)
-            page.wait_for_function("window.loadedTooSlowly || document.querySelector('.vega-embed svg path')")
-            if not page.evaluate("window.loadedTooSlowly"):
-                return page
-            page.close()
-        raise TimeoutError("the chart never loaded within anywidget's limit")
+        page = self.open_cell(source)
+        page.wait_for_selector(".vega-embed svg path", state="attached")
+        return page
 
     def _note(self, request):
         if not request.url.startswith((self._address, "blob:", "data:")):

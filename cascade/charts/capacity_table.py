@@ -10,11 +10,13 @@ from cascade.charts.labels import (
     latency_label,
     percent,
     prefill_pool_lines,
+    rate,
     rule_sentence,
     settings_label,
     sized_cluster,
     targets_note,
     trace_name,
+    traffic,
 )
 from cascade.charts.tables import Page, Row
 from cascade.result import ANSWERS, LATENCIES, CapacityRecord
@@ -31,6 +33,21 @@ def searched_name(plan: CapacityRecord) -> str:
     if plan.find == "concurrency":
         return f"Concurrent {'sessions' if plan.scenario.arrivals == 'sessions' else 'requests'}"
     return plan.find.capitalize()
+
+
+def searched_workload(plan: CapacityRecord) -> str:
+    """The part of the traffic that the search did not vary."""
+    scenario, provenance = plan.scenario, plan.provenance
+    name, played = trace_name(provenance["trace"], provenance["stand_in"], scenario, provenance), provenance["played"]
+    if plan.find == "instances":
+        return f"{name}: {traffic(played, scenario)}"
+    if scenario.run_s:
+        return f"{name}: sessions for {duration(scenario.run_s)}"
+    about = f"{name}: {played['requests']:,} requests"
+    if plan.find == "load" and played["load"] and scenario.arrivals == "open":
+        own_per_s = played["requests"] / played["arrival_window_s"] / played["load"]
+        about += f", which a load of 1 sends at {rate(own_per_s)} a second"
+    return about
 
 
 def page_of_capacity(plan: CapacityRecord) -> Page:
@@ -84,7 +101,7 @@ def page_of_capacity(plan: CapacityRecord) -> Page:
     ]
     cluster = (cluster_name if plan.find == "instances" else sized_cluster)(scenario, provenance)
     heading = [
-        trace_name(provenance["trace"], provenance["stand_in"], scenario),
+        searched_workload(plan),
         cluster + settings_label(scenario, provenance),
         *prefill_pool_lines(scenario, provenance),
         rule_sentence(plan.rule, plan.thresholds),

@@ -8,7 +8,7 @@ import altair as alt
 import polars as pl
 
 from cascade.charts import rendering, tables
-from cascade.charts.labels import count, duration
+from cascade.charts.labels import count, duration, wrapped
 from cascade.charts.rendering import policy_colour
 from cascade.charts.tables import Page, Row
 
@@ -48,7 +48,7 @@ class Explanation:
 
     index: int
     policy: str
-    setting: str  # the trace and the cluster, in words
+    setting: str  # the traffic, the cluster and the targets, in words
     request: dict[str, Any]  # its row of `result.requests`
     timeline: pl.DataFrame  # state, start_s, end_s
     budget: pl.DataFrame  # time_s, budget_left_s
@@ -58,7 +58,8 @@ class Explanation:
     @property
     def chart(self) -> Any:
         """The timeline and the budget, as an Altair chart."""
-        return template(*shape_of(self)).properties(datasets=datasets(self))
+        title = alt.Title(f"Request {self.index:,}", subtitle=wrapped(self.setting, width=140), anchor="start")
+        return template(*shape_of(self)).properties(datasets=datasets(self), title=title)
 
     def __repr__(self) -> str:
         return "\n\n".join(map(tables.as_text, _pages(self)))

@@ -1,10 +1,25 @@
 """Numbers and settings as people read them."""
 
+import itertools
+import math
+import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from cascade.errors import printable
-from cascade.result import CAVEATS, MOST_LOST, RuleName, RunRecord, Thresholds
+from cascade.result import (
+    CAVEATS,
+    DERIVED,
+    FALLBACK,
+    FROM_PAPER,
+    FROM_TRACE,
+    GIVEN,
+    MOST_LOST,
+    RuleName,
+    RunRecord,
+    Thresholds,
+)
 from cascade.scenario import Scenario
 from cascade.traces.sessions import DECODE_TOKENS_PER_S, PREFILL_TOKENS_PER_S
 
@@ -25,6 +40,10 @@ def count(value: float) -> str:
     return f"{value:,.0f}"
 
 
+def rate(per_s: float) -> str:
+    return f"{per_s:.3g}" if per_s < 999.5 else count(per_s)
+
+
 def duration(seconds: float) -> str:
     if abs(seconds) < 0.9995:
         return f"{seconds * 1000:.3g} ms"
@@ -38,24 +57,57 @@ def latency_label(key: str) -> str:
 
 STAND_IN = "synthetic trace"
 MOST_CLASSES = 8  # that are listed
+ORIGINS = {
+    GIVEN: "as given",
+    FROM_TRACE: "from the trace",
+    FROM_PAPER: "from the paper's Table III",
+    FALLBACK: "held by fallback_slo, in place of derived ones",
+    DERIVED: "derived, not given",
+}
 
 
 def short_name(name: str, is_stand_in: bool) -> str:
     return printable(Path(name).name) + (f" ({STAND_IN})" if is_stand_in else "")
 
 
-def trace_name(name: str, is_stand_in: bool, scenario: Scenario) -> str:
+def trace_name(name: str, is_stand_in: bool, scenario: Scenario, provenance: dict[str, Any]) -> str:
     changes = {
-        f"from {scenario.start_s:g} s": scenario.start_s > 0,
+        _window(scenario, provenance.get("trace_duration_s")): True,
         f"{100 * scenario.sample:g}% sample": scenario.sample < 1,
         f"resampled with seed {scenario.seed}": scenario.resample,
         f"lengths × {scenario.length_scale:g}": scenario.length_scale != 1,
     }
-    return ", ".join([short_name(name, is_stand_in), *(change for change, is_made in changes.items() if is_made)])
+    made = (change for change, is_made in changes.items() if change and is_made)
+    return ", ".join([short_name(name, is_stand_in), *made])
 
 
-def trace_label(result: RunRecord) -> str:
-    return trace_name(result.summary["trace"], result.summary["stand_in"], result.scenario)
+def _window(scenario: Scenario, whole_s: float | None) -> str:
+    """Empty if it is the whole trace. Older results do not say how long that is."""
+    start_s, end_s = scenario.start_s, scenario.start_s + (scenario.duration_s or math.inf)
+    is_cut_short = end_s < math.inf and (not whole_s or end_s <= whole_s)
+    of_whole = f" of {duration(whole_s)}" if whole_s else ""
+    if is_cut_short:
+        return f"cut to {f'{start_s:,g} to' if start_s else 'the first'} {end_s:,g} s{of_whole}"
+    return f"from {start_s:,g} s{of_whole}" if start_s else ""
+
+
+def traffic(summary: dict[str, Any], scenario: Scenario) -> str:
+    """How many requests were measured, how fast they came, and for how long."""
+    window_s = summary.get("arrival_window_s", summary["window_s"])
+    if scenario.arrivals == "sessions":
+        pace = f"in {summary['sessions']:,} sessions"
+        pace += f", {scenario.concurrency:,} at a time" if scenario.concurrency else ""
+    elif scenario.concurrency:
+        pace = f"from {scenario.concurrency:,} closed-loop clients"
+    else:
+        pace = f"at {rate(summary['requests'] / window_s)} a second"
+    load = f" (load {scenario.load:g})" if scenario.load else ""
+    warmup = f" after a warm-up of {duration(scenario.warmup_s)}" if scenario.warmup_s else ""
+    return f"{summary['requests']:,} requests {pace}{load}, over {duration(window_s)}{warmup}"
+
+
+def workload_label(summary: dict[str, Any], scenario: Scenario, provenance: dict[str, Any]) -> str:
+    return f"{trace_name(summary['trace'], summary['stand_in'], scenario, provenance)}: {traffic(summary, scenario)}"
 
 
 def cluster_name(scenario: Scenario, provenance: dict[str, Any]) -> str:
@@ -106,9 +158,41 @@ def prefill_pool_lines(scenario: Scenario, provenance: dict[str, Any]) -> list[s
 
 def targets_note(provenance: dict[str, Any]) -> str:
     targets = [
-        f"{name} {duration(slo['ttft_s'])} and {duration(slo['tpot_s'])}" for name, slo in provenance["slo"].items()
+        f"{name} {duration(slo['ttft_s'])} and {duration(slo['tpot_s'])}"
+        for name, slo in itertools.islice(provenance["slo"].items(), MOST_CLASSES)
     ]
-    return f"TTFT and TPOT targets: {'; '.join(targets[:MOST_CLASSES])}."
+    return printable(" ".join([f"TTFT and TPOT targets: {'; '.join(targets)}.", *_origins(provenance)]))
+
+
+def _origins(provenance: dict[str, Any]) -> Iterator[str]:
+    """Older results do not say."""
+    origins = provenance.get("slo_origins", {})
+    for origin, words in ORIGINS.items():
+        ttft, tpot = ([name for name, of in origins.items() if of[key] == origin] for key in ("ttft_s", "tpot_s"))
+        groups = {"TTFT and TPOT": ttft} if ttft == tpot else {"TTFT": ttft, "TPOT": tpot}
+        parts = [kind + _of_classes(names, len(origins)) for kind, names in groups.items() if names]
+        if parts:
+            yield f"They are {words}." if parts == ["TTFT and TPOT"] else f"{'; '.join(parts)}: {words}."
+
+
+def _of_classes(names: list[str], among: int) -> str:
+    if len(names) == among:
+        return ""
+    return f" of {', '.join(names) if len(names) <= MOST_CLASSES else f'{len(names):,} classes'}"
+
+
+def as_derived(provenance: dict[str, Any]) -> dict[str, Any]:
+    """For a search that derived its targets once, and held them for every run through `fallback_slo`."""
+    origins = {
+        name: {key: DERIVED if origin == FALLBACK else origin for key, origin in each.items()}
+        for name, each in provenance["slo_origins"].items()
+    }
+    return {**provenance, "slo_origins": origins}
+
+
+def wrapped(*lines: str, width: int = 110) -> list[str]:
+    """For a chart's subtitle."""
+    return [part for line in lines for part in textwrap.wrap(line, width)]
 
 
 def rule_sentence(rule: RuleName, thresholds: Thresholds) -> str:
@@ -138,7 +222,9 @@ def deployment_label(result: RunRecord) -> str:
 
 
 def setting(result: RunRecord) -> str:
-    return f"{trace_label(result)}, {deployment_label(result)}"
+    """All that a result covers: its traffic, its cluster and its targets."""
+    workload = workload_label(result.summary, result.scenario, result.provenance)
+    return f"{workload}. {deployment_label(result)}. {targets_note(result.provenance)}"
 
 
 def assumptions(provenance: dict[str, Any], is_stand_in: bool) -> list[str]:

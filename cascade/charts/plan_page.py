@@ -7,6 +7,7 @@ import polars as pl
 
 import cascade
 from cascade.charts import marks, rendering
+from cascade.charts.labels import targets_note, wrapped
 from cascade.charts.plan_table import commands_as_html, page_of_plan, row_names, stress_label, workload_line
 from cascade.charts.tables import as_html, escape
 from cascade.result import PlanRecord
@@ -67,10 +68,11 @@ def cost_against_latency(plan: PlanRecord) -> marks.Chart:
         ]
         return alt.layer(*layers, data=table).properties(width=_WIDTH, height=_HEIGHT)
 
-    subtitle = [
-        workload_line(plan),
+    subtitle = wrapped(
+        f"{workload_line(plan)}. {targets_note(plan.provenance)}",
         f"Simulated with {stress_label(plan)}. Rings are the answers. Crosses fail the service rule.",
-    ]
+        width=160,
+    )
     return marks.finished(alt.hconcat(panel("ttft"), panel("tpot")), "Cost against latency", subtitle)
 
 

@@ -14,7 +14,7 @@ from cascade.charts.labels import (
     percent,
     rule_sentence,
     targets_note,
-    trace_name,
+    workload_label,
 )
 from cascade.charts.tables import NOT_MATHEMATICS, Page, Row, escape
 from cascade.errors import printable
@@ -39,12 +39,8 @@ def _scheduler(scenario: Scenario) -> str:
 
 def workload_line(plan: PlanRecord) -> str:
     scenario, summary = plan.scenarios[0], plan.rows[0]["summary"]
-    clients = f", from {scenario.concurrency:,} clients" if scenario.concurrency else ""
-    return printable(
-        f"{plan.provenance.get('served_model', scenario.model)} for "
-        f"{trace_name(summary['trace'], summary['stand_in'], scenario)}: {summary['requests']:,} requests over "
-        f"{duration(summary['window_s'])}, or {summary['requests'] / summary['window_s']:,.3g} a second{clients}"
-    )
+    model = plan.provenance.get("served_model", scenario.model)
+    return printable(f"{model} for {workload_label(summary, scenario, plan.provenance)}")
 
 
 def stress_label(plan: PlanRecord) -> str:

@@ -7,8 +7,8 @@ import altair as alt
 import numpy as np
 import polars as pl
 
-from cascade.charts.capacity_table import searched_name
-from cascade.charts.labels import cluster_name, deployment_label, trace_label, trace_name
+from cascade.charts.capacity_table import searched_name, searched_workload
+from cascade.charts.labels import cluster_name, setting, targets_note, wrapped
 from cascade.charts.rendering import PALETTE, policy_colour
 from cascade.errors import printable
 from cascade.result import CHECKED_METRICS, LENGTH_BINS, MOST_LOST, CapacityRecord, Check, RunRecord
@@ -90,7 +90,7 @@ def _results(comparison: ByPolicy, simulated: ByPolicy | None) -> Iterator[tuple
 
 def _title(text: str, comparison: ByPolicy) -> alt.Title:
     result = next(iter(comparison.values()))
-    return alt.Title(text, subtitle=f"{trace_label(result)}, {deployment_label(result)}", anchor="start")
+    return alt.Title(text, subtitle=wrapped(setting(result)), anchor="start")
 
 
 def attainment(plan: CapacityRecord) -> alt.HConcatChart:
@@ -111,8 +111,8 @@ def attainment(plan: CapacityRecord) -> alt.HConcatChart:
         return alt.LayerChart(layer=layers, width=_PANEL_WIDTH, height=_PANEL_HEIGHT)
 
     provenance, scenario = plan.provenance, plan.scenario
-    trace = trace_name(provenance["trace"], provenance["stand_in"], scenario)
-    subtitle = [f"{trace}, {cluster_name(scenario, provenance)}", "A line for each policy, and each seed or resample"]
+    about = f"{searched_workload(plan)}. {cluster_name(scenario, provenance)}. {targets_note(provenance)}"
+    subtitle = wrapped(about, "A line for each policy, and each seed or resample.", width=160)
     return alt.HConcatChart(
         hconcat=[
             panel("worst_class_attainment", "Of the worst class", plan.thresholds.overall)

@@ -1,5 +1,6 @@
 """Tables of what runs produce: results side by side, and a check against measurements."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from cascade.charts.labels import (
     ratio,
     settings_label,
     targets_note,
-    trace_label,
+    workload_label,
 )
 from cascade.charts.tables import Page, Row
 from cascade.result import (
@@ -30,6 +31,9 @@ from cascade.result import (
     relative_errors,
 )
 
+_GOODPUT = "goodput_tokens_per_s"
+_NOTABLY_LONGER = 1.05
+
 
 def page_of(results: Sequence[RunRecord]) -> Page:
     policies = [result.summary["policy"] for result in results]
@@ -38,17 +42,8 @@ def page_of(results: Sequence[RunRecord]) -> Page:
 
 def _heading(result: RunRecord) -> list[str]:
     scenario, summary = result.scenario, result.summary
-    if scenario.arrivals == "sessions":
-        load = f"in {summary['sessions']:,} sessions"
-        load += f", {scenario.concurrency:,} at a time" if scenario.concurrency else ""
-        load += f", over {duration(summary['window_s'])}" + (f" (load {scenario.load:g})" if scenario.load else "")
-    elif scenario.concurrency:
-        load = f"from {scenario.concurrency:,} closed-loop clients"
-    else:
-        load = f"at {summary['requests'] / summary['window_s']:,.3g} a second"
-        load += f" (load {scenario.load:g})" if scenario.load else ""
     return [
-        f"{trace_label(result)}: {summary['requests']:,} requests {load}",
+        workload_label(summary, scenario, result.provenance),
         deployment_label(result) + settings_label(scenario, result.provenance),
         *prefill_pool_lines(scenario, result.provenance),
     ]
@@ -63,9 +58,6 @@ def _sections(results: Sequence[RunRecord]) -> list[list[Row]]:
             values = [value[key] for value in values]
         return Row(label, ["–" if value is None else show(value) for value in values])
 
-    def goodput_over(label: str, tokens_per_s: float, show: Callable[[float], str]) -> list[Row]:
-        return [row(label, lambda value: show(value / tokens_per_s), "goodput_tokens_per_s")] if tokens_per_s else []
-
     def by_group(group: str) -> list[Row]:
         names = list(first.get(f"violation_rate_by_{group}", ()))
         rates = [row(f"  {name}", percent, f"violation_rate_by_{group}", name) for name in names[:MOST_CLASSES]]
@@ -79,7 +71,7 @@ def _sections(results: Sequence[RunRecord]) -> list[list[Row]]:
         ]
 
     first, scenario = summaries[0], results[0].scenario
-    baseline = first["goodput_tokens_per_s"] if len(results) > 1 else 0
+    baseline = first[_GOODPUT] if len(results) > 1 else 0
     causes = {
         cause: [summary["violations_by_cause"].get(cause, 0) for summary in summaries]
         for cause in (*CAUSES, *LIVE_CAUSES)
@@ -87,9 +79,9 @@ def _sections(results: Sequence[RunRecord]) -> list[list[Row]]:
     has_tier2_waits = any(summary.get("tier2_wait_p99_s") for summary in summaries)
     sections = [
         [
-            row("Goodput, tokens/s", count, "goodput_tokens_per_s"),
-            *goodput_over("  of the offered", first["offered_tokens_per_s"], percent),
-            *goodput_over(f"  against {first['policy']}", baseline, ratio),
+            row("Goodput, tokens/s", count, _GOODPUT),
+            Row("  of the offered", [percent(each[_GOODPUT] / each["offered_tokens_per_s"]) for each in summaries]),
+            *([row(f"  against {first['policy']}", lambda own: ratio(own / baseline), _GOODPUT)] if baseline else []),
         ],
         [
             row("SLO violations", percent, "violation_rate"),
@@ -186,6 +178,12 @@ def _notes(results: Sequence[RunRecord]) -> list[str]:
         notes.append(
             f"Under {', '.join(growing)}, the queue is still growing when the trace ends, so longer traffic at this "
             "rate would fare worse."
+        )
+    stretched_s = [each.summary["window_s"] for each in results]
+    if max(stretched_s) > _NOTABLY_LONGER * summary.get("arrival_window_s", math.inf):
+        notes.append(
+            f"The replies took longer than the {duration(summary['arrival_window_s'])} in which the requests came, so "
+            f"goodput is over the time that they took, up to {duration(max(stretched_s))}. Play a longer trace."
         )
     return notes + assumptions(provenance, summary["stand_in"])
 

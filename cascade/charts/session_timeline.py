@@ -7,7 +7,7 @@ import altair as alt
 import polars as pl
 
 from cascade.charts import rendering, tables
-from cascade.charts.labels import count, duration, percent
+from cascade.charts.labels import count, duration, percent, wrapped
 from cascade.charts.tables import Page, Row
 
 _WIDTH = 720
@@ -39,14 +39,16 @@ class SessionTimeline:
 
     session: int
     policy: str
-    setting: str  # the trace and the cluster, in words
+    setting: str  # the traffic, the cluster and the targets, in words
     turns: pl.DataFrame  # a row for each turn: its prompt's tokens by source, and the parts of its TTFT
     kv: pl.DataFrame  # stretches of the gap before each turn: the tokens that it could reuse, by where they lay
 
     @property
     def chart(self) -> Any:
         """The turns and the KV over time, and each turn's tokens and TTFT, as an Altair chart."""
-        title = alt.Title(f"Session {self.session:,} under {self.policy}", subtitle=self.setting, anchor="start")
+        title = alt.Title(
+            f"Session {self.session:,} under {self.policy}", subtitle=wrapped(self.setting, width=140), anchor="start"
+        )
         clock = _Clock.of(self.turns)
         panels = (_lanes(self.turns, clock), _places(self, clock), _sources(self.turns), _waits(self.turns))
         return alt.vconcat(*panels, title=title, spacing=14).resolve_scale(color="independent", shape="independent")

@@ -10,7 +10,7 @@ from cascade.charts.labels import (
     prefill_instance_label,
     settings_label,
     targets_note,
-    trace_name,
+    workload_label,
 )
 from cascade.charts.tables import Page, Row
 from cascade.errors import printable
@@ -55,7 +55,8 @@ def page_of_splits(splits: SplitsRecord) -> Page:
             [Row(label, [""] * (len(_FIGURES) + 1)), *(Row(f"  {run['policy']}", cells(run)) for run in own)]
         )
     heading = [
-        f"{trace_name(runs[0]['trace'], runs[0]['stand_in'], scenario)}: {max(gpus)} GPUs, together and disaggregated",
+        workload_label(runs[0], scenario, provenance),
+        f"{max(gpus)} GPUs, together and disaggregated",
         cluster_name(scenario, provenance) + settings_label(scenario, provenance),
         f"A prefill instance: {prefill_instance_label(scenario, provenance)}",
     ]

@@ -5,7 +5,7 @@ from typing import Any
 import altair as alt
 import polars as pl
 
-from cascade.charts.labels import short_name
+from cascade.charts.labels import duration, short_name
 from cascade.errors import printable
 from cascade.traces import describing
 from cascade.traces.describing import hit_rate_by_cache_size
@@ -28,7 +28,8 @@ def trace_overview(trace: Trace) -> alt.VConcatChart:
         *([alt.hconcat(*panels)] if panels else []),
     ]
     unlisted = len(trace.class_names) - len(_CLASS_COLOURS)
-    subtitle = f"{len(trace):,} requests" + (f"; {unlisted:,} smaller classes are not drawn" if unlisted > 0 else "")
+    subtitle = f"{len(trace):,} requests" + f" over {duration(trace.duration_s)}" * trace.has_arrivals
+    subtitle += f"; {unlisted:,} smaller classes are not drawn" if unlisted > 0 else ""
     return alt.VConcatChart(
         vconcat=rows, title=alt.Title(short_name(trace.name, trace.stand_in), subtitle=subtitle, anchor="start")
     )

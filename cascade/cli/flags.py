@@ -16,7 +16,8 @@ from cascade import catalog, locations, storage
 from cascade.commands.reading import fields_of
 from cascade.defaults import brought_defaults
 from cascade.errors import CascadeError, CascadeWarning
-from cascade.scenario import LOADING_FIELDS, Scenario
+from cascade.fields import TRACE_BOUND_FIELDS
+from cascade.scenario import LOADING_FIELDS, Scenario, load_with_policies
 
 Function = TypeVar("Function", bound=Callable[..., None])
 
@@ -28,11 +29,7 @@ _HEADINGS = {
     "hbm_kv_tokens": "KV tiers",
     "policy": "Control plane",
 }
-WORKLOAD_FIELDS = (
-    *LOADING_FIELDS,
-    *("load", "qps", "concurrency", "start_s", "duration_s", "sample", "resample", "length_scale", "warmup_s"),
-    *("arrivals", "run_s", "max_gap_s", "ramp_s", "timeout_s", "retries"),
-)
+WORKLOAD_FIELDS = (*LOADING_FIELDS, *TRACE_BOUND_FIELDS, "timeout_s", "retries")
 ScenarioFile = Annotated[
     Path | None, typer.Argument(metavar="[SCENARIO.yaml]", help="A scenario file. Flags override its fields.")
 ]
@@ -144,7 +141,10 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def scenario_from(file: Path | None, flags: dict[str, Any], vllm: str | None = None) -> Scenario:
-    """The flags, over a vLLM command, over a scenario file. `--policy` repeats, and is the caller's to apply."""
+    """The flags, over a vLLM command, over a scenario file. `flags["policy"]` is the caller's to apply.
+
+    Where it is empty, it gets the file's `policies`.
+    """
     changes = {name: value for name, value in given(flags).items() if name not in _REPEATED}
     if texts := flags.get("trace_columns"):
         changes["trace_columns"] = unique_pairs(
@@ -153,7 +153,8 @@ def scenario_from(file: Path | None, flags: dict[str, Any], vllm: str | None = N
     columns = changes.get("trace_columns", {})
     changes |= {name: _parse_traces(flags[name], columns) for name in ("trace", "paper_traces") if flags.get(name)}
     if file is not None:
-        base = Scenario.load_file(file)
+        base, listed = load_with_policies(file)
+        flags["policy"] = flags.get("policy") or listed
     elif "trace" in changes:
         base = Scenario()
     else:

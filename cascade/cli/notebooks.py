@@ -21,6 +21,9 @@ _PRIVATE = (
     "--LabApp.extension_manager=readonly",
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
 )
+# An upload comes as one message, and by default one of over 10 MB silently breaks the connection.
+_UPLOADS = '--ServerApp.tornado_settings={"websocket_max_message_size": 1000000000}'
+_SETTINGS = locations.DATA / "jupyter"  # without these, JupyterLab asks whether to fetch news
 
 
 class RepeatedPairs(Command):
@@ -95,7 +98,7 @@ def lab(
     ] = None,
 ) -> None:
     """Open the notebooks in JupyterLab, on 127.0.0.1. Other options, such as --port, go to JupyterLab."""
-    if not all(map(importlib.util.find_spec, ("jupyterlab", "ipywidgets", "anywidget"))):
+    if not all(map(importlib.util.find_spec, ("jupyterlab", "ipywidgets"))):
         raise CascadeError(
             'The workbench needs JupyterLab and its widgets. In Cascade\'s folder, run: pip install ".[lab]"'
         )
@@ -111,8 +114,11 @@ def lab(
         )
     sys.stderr.flush()
     start = f"--LabApp.default_url=/lab/tree/{_FIRST_NOTEBOOK}"
-    command = [sys.executable, "-m", "jupyterlab", *_PRIVATE, f"--ServerApp.root_dir={folder}", start, *context.args]
-    os.execv(sys.executable, command)
+    command = [sys.executable, "-m", "jupyterlab", *_PRIVATE, _UPLOADS, f"--ServerApp.root_dir={folder}", start]
+    os.environ["JUPYTER_CONFIG_PATH"] = os.pathsep.join(
+        filter(None, [os.environ.get("JUPYTER_CONFIG_PATH"), str(_SETTINGS)])
+    )
+    os.execv(sys.executable, [*command, *context.args])
 
 
 def copy_missing_notebooks(folder: Path) -> int:

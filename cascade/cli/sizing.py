@@ -123,10 +123,9 @@ def plan(
     """Find the cheapest deployments for your traffic, and their commands. Any field that you set is held."""
     flags["trace"] = flags["trace"] or (None if file else ["mixed"])
     flags["preset"] = flags["preset"] or (None if file else "vllm")  # now, since it bears on which flags are valid
-    scenario, write_exports = (
-        scenario_from(file, flags | {"hardware": hardware and hardware[0]}, vllm),
-        exporting(export),
-    )
+    flags["hardware"] = hardware and hardware[0]
+    scenario, write_exports = scenario_from(file, flags, vllm), exporting(export)
+    policy = policy or flags.get("policy")
     if vllm:  # a command starts one server, and does not say how many there are
         scenario.model_fields_set.difference_update(
             pool for pool in ("instances", "prefill_instances") if not flags[pool]

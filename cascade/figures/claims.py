@@ -17,6 +17,7 @@ _LITERAL = "cascade-literal"
 VERDICTS = ("holds", "near", "partly", "differs")
 
 _NEAR = 0.05  # of the paper's value
+_WHOLE = 0.001  # how far a share may be from 1
 _LIGHTER = 0.15  # in FCFS's violation rate, for a load to count as lighter than the paper's
 
 Entry = dict[str, Any]
@@ -44,13 +45,15 @@ def judge(recipe: Recipe, setup: Setup) -> list[Entry]:
     setups = {
         point: setup.model_copy(update={"operating_point": point, "policies": policies}) for point in OPERATING_POINTS
     }
-    ours, literal = {}, {}
+    ours, literal, shares = {}, {}, {}
     for point, at_point in setups.items() if claims else ():
         table = recipe.tabulate(at_point).table
         ours[point], literal[point] = recipe.measure(table, "cascade"), recipe.measure(table, _LITERAL)
+        shares[point] = recipe.share_played(table)
 
     entries = []
-    for (key, claim), point in itertools.product(claims.items(), OPERATING_POINTS):
+    for (key, stated), point in itertools.product(claims.items(), OPERATING_POINTS):
+        claim = _scaled(stated, shares[point])
         values, as_printed = _known(ours[point][key]), _known(literal[point][key])
         if not values.is_empty():
             entries.append(
@@ -59,7 +62,7 @@ def judge(recipe: Recipe, setup: Setup) -> list[Entry]:
                     "figure": recipe.name,
                     "operating_point": point,
                     "claim": claim["claim"],
-                    "paper": _describe_paper(claim),
+                    "paper": _describe_paper(claim) + claim.get("scaling", ""),
                     **_score(values, claim),
                     "cascade_literal": _score(as_printed, claim)
                     if claim.get("of_cascade") and len(as_printed)
@@ -70,6 +73,15 @@ def judge(recipe: Recipe, setup: Setup) -> list[Entry]:
                 }
             )
     return entries
+
+
+def _scaled(claim: Entry, share: float) -> Entry:
+    """The paper's count is scaled to a window, so that ours stays the one in the figure's table."""
+    if claim["unit"] != "count" or abs(share - 1) < _WHOLE:
+        return claim
+    bounds = {key: share * claim[key] for key in claim.keys() & {"about", "at_least", "at_most"}}
+    scaling = f" ({_describe_paper(claim)}, scaled to the {numbers.percent(share)} of the requests that were played)"
+    return claim | bounds | {"scaling": scaling}
 
 
 def verdict(values: pl.DataFrame, claim: Entry) -> str:

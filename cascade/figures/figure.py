@@ -15,7 +15,7 @@ from cascade.charts import marks, rendering
 from cascade.charts.labels import STAND_IN
 from cascade.charts.tables import Listing, as_csv, as_latex, list_numbers, page_of_numbers
 from cascade.errors import printable, unknown_name
-from cascade.figures import claims
+from cascade.figures import claims, coverage
 from cascade.figures.operating_point import clusters, loads, paper_violation_rate
 from cascade.figures.recipe import STUDY, Recipe, span
 from cascade.figures.recipes import RECIPES
@@ -168,6 +168,7 @@ def _describe(setup: Setup, recipe: Recipe) -> dict[str, str]:
             "Operating point": "It has no effect on this page." if own else _operating_point(setup, recipe),
             "Instances and loads": own or _instances(setup),
             "Runs": f"{_runs(setup, recipe)}.",
+            **coverage.in_full(setup, recipe),
         }
     if setup.is_on_vidur:
         lines["Backend"] = (
@@ -188,7 +189,8 @@ def _subtitle(setup: Setup, recipe: Recipe) -> list[str]:
     caveat = f"Some hardware figures{example} are assumed." if assumed else ""
     if not recipe.has_operating_point:
         return [f"{first}.", caveat]
-    return [f"{first}, {recipe.own_load or _load_in_words(setup)}.", f"{_runs(setup, recipe)}. {caveat}"]
+    load, runs = recipe.own_load or _load_in_words(setup), _runs(setup, recipe)
+    return [f"{first}, {load}.", f"{runs}. {caveat}", coverage.in_brief(setup, recipe)]
 
 
 def _load_in_words(setup: Setup) -> str:

@@ -14,6 +14,7 @@ QWEN, LLAMA_405B = "qwen2.5-72b-mha", "llama3-405b"
 IS_BLIND = pl.col("policy").is_in(["fcfs", "edf"])  # to a prompt's length; the paper speaks of them together
 IS_QWEN = pl.col("model") == QWEN
 
+USUAL_TARGETS = "the paper's Table III, or derived where it has none"
 STUDY = "study_"  # begins the name of a page that goes beyond the paper
 
 Measures = dict[str, pl.DataFrame]  # by claim: a `value` column, and text columns that say where each is from
@@ -32,6 +33,7 @@ class Recipe(ABC):
     has_operating_point = True
     use_of_traces = ""  # begins the subtitle, where the traces are not simply played
     own_load: str | None = None  # for the subtitle, where the runs are not at the operating point
+    own_targets: str | None = None  # in words, where they are not those of the operating point's clusters
 
     def adapt(self, setup: Setup) -> Setup:
         """The setup to run, given the one that was asked for."""
@@ -57,6 +59,10 @@ class Recipe(ABC):
     def measure(self, table: pl.DataFrame, subject: str) -> Measures:
         """Our values for the claims that data/claims.yaml lists under `name`, with `subject` in Cascade's place."""
         return {}
+
+    def share_played(self, table: pl.DataFrame) -> float:
+        """Of the requests behind the paper's counts, for a figure that has claims of counts."""
+        return 1.0
 
 
 def each(table: pl.DataFrame, value: str | pl.Expr, *conditions: pl.Expr, **equal: object) -> pl.DataFrame:

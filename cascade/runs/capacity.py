@@ -14,6 +14,7 @@ from cascade import catalog
 from cascade.backends.experiment import Experiment, assemble
 from cascade.charts import tables
 from cascade.charts.capacity_table import page_of_capacity
+from cascade.charts.labels import as_derived
 from cascade.errors import CascadeError, CascadeWarning, unknown_name, without_own_frames
 from cascade.profiles.deployment import deploy
 from cascade.result import ANSWERS, CAVEATS, LATENCIES, CapacityRecord, Find, RuleName, Thresholds
@@ -122,6 +123,9 @@ def capacity(
     caveats = _distinct_caveats(deciding)
     warn_of_caveats(caveats)
     provenance = {**deciding[0].provenance, **{key: deciding[0].summary[key] for key in ("trace", "stand_in")}}
+    provenance = provenance if scenario.fallback_slo else as_derived(provenance)
+    played = {key: deciding[0].summary.get(key) for key in ("requests", "sessions", "window_s", "arrival_window_s")}
+    provenance["played"] = played | {"load": deciding[0].scenario.load}
     provenance |= {key: message for caveat in reversed(caveats) for key, message in caveat.items()}
     remarks = {"load_is_qps": question.is_by_qps, "resampled": are_resamples, "held": held * tune}
     remarks["fails_service_rule"] = rule == "fair" and fails_service_rule(deciding)

@@ -19,7 +19,7 @@ from cascade.workload import depends_on_seed
 
 # These only ask for runs or show them. Any other file, new ones too, counts as able to change a run.
 _BYSTANDERS = (
-    *("charts", "cli", "figures", "live", "notebooks", "widgets", "claims.yaml", "commands"),
+    *("charts", "cli", "figures", "live", "notebooks", "widgets", "claims.yaml", "commands", "jupyter"),
     *("runs/batch.py", "runs/capacity.py", "runs/explanation.py", "runs/one_request.py", "runs/perfetto.py"),
     *("runs/recordings.py", "runs/simulation.py", "runs/sweep.py", "runs/validation.py", "runs/splits.py"),
     *("runs/capacity_problems.py", "runs/fitting.py", "runs/points.py", "runs/search.py", "runs/session_timeline.py"),

@@ -9,7 +9,7 @@ from cascade.backends.experiment import policy_state
 from cascade.compiler import new_table
 from cascade.estimator import REFERENCE_TOKENS, estimate_s
 from cascade.kv.links import idle_links, price, restore_s
-from cascade.profiles.deployment import deploy
+from cascade.profiles.deployment import Deployment, deploy
 from cascade.records import UNPLACED, Instance, Offer, Request
 from cascade.scenario import Scenario
 from cascade.scheduler.policies.cascade import by_slack, within_budget
@@ -44,6 +44,12 @@ class Decision:
     restore_all: Option
     recompute_all: Option
     options: list[Option]
+
+
+def nvme_speed(deployment: Deployment) -> float:
+    """In GB/s, as a scenario's `nvme_gb_per_s` would state it; or 0 for a server that has none."""
+    seconds_per_byte = deployment.nvme_link.seconds_per_byte * deployment.kv.copies
+    return float(f"{1e-9 / seconds_per_byte:.4g}") if seconds_per_byte else 0.0
 
 
 class OneRequest:

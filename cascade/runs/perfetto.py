@@ -36,7 +36,10 @@ def export(result: RunRecord, path: storage.PathLike, start_s: float, end_s: flo
 
     def within(table: pl.DataFrame) -> pl.DataFrame:
         overlapping = table.filter(pl.col("end_s") > start_s, pl.col("start_s") < end_s)
-        return overlapping.with_columns(pl.col("start_s", "end_s").clip(start_s, end_s))
+        return overlapping.with_columns(
+            pl.col("start_s", "end_s").clip(start_s, end_s),
+            is_cut=(pl.col("start_s") < start_s) | (pl.col("end_s") > end_s),
+        )
 
     stretches = within(timelines(events, requests))
     steps = within(
@@ -46,8 +49,9 @@ def export(result: RunRecord, path: storage.PathLike, start_s: float, end_s: flo
     )
     if (slices := len(stretches) + len(steps)) > _MOST_SLICES:
         raise CascadeError(f"The window has {slices:,} slices, more than Perfetto can show. Choose a shorter one.")
+    window = f"{start_s:,.1f} to {min(end_s, last_s):,.1f} s of a run of {last_s:,.1f} s"
     trace = {
-        "otherData": {"run": f"{result.scenario.policy}: {setting(result)}"},
+        "otherData": {"run": f"{result.scenario.policy}: {setting(result)}", "window": window},
         "traceEvents": [
             *_names(stretches, requests, result.summary["stand_in"], result.scenario),
             *_slices(stretches, steps, requests),
@@ -87,7 +91,7 @@ def _slices(stretches: pl.DataFrame, steps: pl.DataFrame, requests: pl.DataFrame
             "tid": thread,
             "ts": start,
             "dur": end - start,
-            "args": details,
+            "args": details | {"cut_off_by_the_window": True} if row["is_cut"] else details,
         }
 
     for row in steps.iter_rows(named=True):

@@ -4,8 +4,8 @@ import importlib.util
 
 from cascade.errors import CascadeError
 
-if not all(map(importlib.util.find_spec, ("anywidget", "ipywidgets"))):
-    raise CascadeError('The widgets need ipywidgets and anywidget. In Cascade\'s folder, run: pip install ".[lab]"')
+if not importlib.util.find_spec("ipywidgets"):
+    raise CascadeError('The widgets need ipywidgets. In Cascade\'s folder, run: pip install ".[lab]"')
 
 from cascade.widgets.budget_explorer import BudgetExplorer
 from cascade.widgets.inspector import Inspector

@@ -6,9 +6,9 @@ import altair as alt
 import ipywidgets
 
 from cascade.charts.labels import count, duration
-from cascade.runs.one_request import Decision, OneRequest, Situation
+from cascade.runs.one_request import Decision, OneRequest, Situation, nvme_speed
 from cascade.scenario import Scenario
-from cascade.widgets.parts import LABEL, Canvas, Datasets, Panel, grid, on_change, paragraph
+from cascade.widgets.parts import LABEL, Canvas, Datasets, Panel, grid, on_change, paragraph, with_box
 
 _WIDTH = 680
 _PARTS = {"waiting": "#BBBBBB", "restore": "#E69F00", "recompute": "#0072B2", "budget left": "#009E73"}
@@ -40,39 +40,36 @@ class BudgetExplorer(Panel):
         note = f"One instance of {model}, with idle links. The time to recompute is the estimate of Eq. 3."
         note += " The starting NVMe speed is assumed." * ("nvme_gb_per_s" in deployment.assumed)
         footer = ipywidgets.HTML(paragraph(note, "font-size:smaller"))
-        super().__init__([grid(self.controls.values()), self._verdict, self.canvas.widget, footer])
+        rows = (each if name == "nvme_gb_per_s" else with_box(each) for name, each in self.controls.items())
+        super().__init__([grid(rows), self._verdict, self.canvas.widget, footer])
 
     def _redraw(self) -> None:
         situation = Situation(**{name: control.value for name, control in self.controls.items()})
         self.decision = self._model.decide(situation)
-        self._verdict.value = paragraph(_verdict(self.decision), "font-weight:600")
+        self._verdict.value = paragraph(_verdict(self.decision), "font-weight:600") + _excess(situation)
         self.canvas.draw(_datasets(situation, self.decision))
 
 
 def _sliders(scenario: Scenario, model: OneRequest) -> dict[str, Any]:
-    def slider(kind: Any, label: str, value: float, low: float, high: float, step: float, form: str) -> Any:
-        return kind(value, min=low, max=high, step=step, description=label, readout_format=form, style=LABEL)
+    def slider(kind: Any, label: str, value: float, low: float, high: float, step: float) -> Any:
+        return kind(value, min=low, max=high, step=step, description=label, style=LABEL)
 
     def tokens(label: str, share: float, low: int = 0) -> Any:
-        return slider(ipywidgets.IntSlider, label, int(longest * share), low, longest, step, ",d")
+        return slider(ipywidgets.IntSlider, label, int(longest * share), low, longest, step)
 
     longest, deployment = scenario.max_model_len, model.deployment
     step = max(1, min(_TOKEN_STEP, longest // 64))
-    seconds_per_byte = deployment.nvme_link.seconds_per_byte * deployment.kv.copies
-    nvme_gb_per_s, guardband = (
-        float(f"{1e-9 / seconds_per_byte:.4g}") if seconds_per_byte else 10.0,
-        float(model.state.guardband),
-    )
+    nvme_gb_per_s, guardband = nvme_speed(deployment) or 10.0, float(model.state.guardband)
     real, decodes = ipywidgets.FloatSlider, scenario.max_batch_size - 1
     return {
         "prompt_tokens": tokens("Prompt, tokens", 1 / 4, step),
         "hbm_tokens": tokens("Prefix in HBM", 1 / 64),
         "dram_tokens": tokens("then in DRAM", 1 / 32),
         "nvme_tokens": tokens("then on NVMe", 3 / 16),
-        "decodes": slider(ipywidgets.IntSlider, "Running decodes", decodes // 2, 0, decodes, 1, "d"),
-        "waited_s": slider(real, "Waited, s", 0.5, 0, 30, 0.05, ".2f"),
-        "ttft_slo_s": slider(real, "TTFT target, s", 5, 0.1, 30, 0.1, ".1f"),
-        "guardband": slider(real, "Guardband γ", guardband, 1, max(3, guardband), 0.01, ".2f"),
+        "decodes": slider(ipywidgets.IntSlider, "Running decodes", decodes // 2, 0, decodes, 1),
+        "waited_s": slider(real, "Waited, s", 0.5, 0, 30, 0.05),
+        "ttft_slo_s": slider(real, "TTFT target, s", 5, 0.1, 30, 0.1),
+        "guardband": slider(real, "Guardband γ", guardband, 1, max(3, guardband), 0.01),
         "nvme_gb_per_s": ipywidgets.SelectionSlider(
             options=[(f"{speed:g}", speed) for speed in sorted({*_SPEEDS, nvme_gb_per_s})],
             value=nvme_gb_per_s,
@@ -88,6 +85,16 @@ def _verdict(decision: Decision) -> str:
     outcome = f"has {duration(left_s)} to spare" if left_s >= 0 else f"is {duration(-left_s)} over its target"
     return (
         f"The request is in Tier-{decision.tier}. It {choice if cached else 'has nothing to restore'}, and {outcome}."
+    )
+
+
+def _excess(situation: Situation) -> str:
+    cached = situation.hbm_tokens + situation.dram_tokens + situation.nvme_tokens
+    if cached <= situation.prompt_tokens:
+        return ""
+    return paragraph(
+        f"The cached tokens add up to {count(cached)}, more than the prompt's {count(situation.prompt_tokens)}. "
+        "Those beyond its end are left out."
     )
 
 

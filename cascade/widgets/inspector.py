@@ -35,7 +35,7 @@ class Inspector(Panel):
             raise CascadeError(
                 f'The inspector takes one result, such as comparison["cascade"], not {type(result).__name__}.'
             )
-        self._result, self._background, self._exports = result, Background(), Background()
+        self._result, self._background, self._exports = result, Background(self._still_shown), Background()
         self._explanation: Explanation | None = None
         own, counts = result.scenario.policy, result.requests["cause"].drop_nulls().value_counts(sort=True)
         causes = [(f"{cause} ({count:,})", cause) for cause, count in counts.iter_rows()]
@@ -87,6 +87,9 @@ class Inspector(Panel):
         self._exports.wait()
         return self._explanation
 
+    def _still_shown(self) -> str:
+        return f"Below is still request {self._explanation.index:,}." if self._explanation else ""
+
     def _list_violations(self) -> None:
         """All of them, or an even sample over the run."""
         cause, menu = self.controls["cause"].value, self.controls["violation"]
@@ -108,6 +111,8 @@ class Inspector(Panel):
 
     def _explain(self) -> None:
         request, against = self.controls["request"].value, self.controls["against"].value or None
+        menu, self._saved.value = self.controls["violation"], ""
+        menu.value = request if request in (index for _, index in menu.options) else None
         self._background.start(
             lambda report: explain(self._result, request, against, self._by_requests(report)), self._show
         )
@@ -126,9 +131,12 @@ class Inspector(Panel):
             path = Path(f"{stem}-{(copy := copy + 1)}.json")
 
         def announce(_: None) -> None:
-            self._saved.value = paragraph(
-                f"Saved {start_s:,.1f} to {end_s:,.1f} s as {path}. Open it at ui.perfetto.dev."
+            cut = (
+                f" That is only the first {_WINDOW_S:g} s of the request's {duration(row['end_s'] - start_s)}. "
+                f"For all of it, call save_perfetto(path, {int(start_s)}, {int(row['end_s']) + 1}) on the result."
             )
+            saved = f"Saved {start_s:,.1f} to {end_s:,.1f} s, from the arrival of request {index:,}, as {path}."
+            self._saved.value = paragraph(f"{saved} Open it at ui.perfetto.dev.{cut * (end_s < row['end_s'])}")
 
         self._exports.start(
             lambda report: perfetto.export(self._result, path, start_s, end_s, self._by_requests(report)), announce

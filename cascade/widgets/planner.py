@@ -12,7 +12,8 @@ from cascade.errors import CascadeError
 from cascade.fields import LOAD_FIELDS, Slo
 from cascade.runs.planning.answers import Plan, find_plan
 from cascade.scenario import Scenario
-from cascade.widgets.parts import LABEL, Background, Panel, Report, grid, on_change, paragraph
+from cascade.widgets.parts import LABEL, Background, Panel, Report, grid, number, on_change, paragraph
+from cascade.workload import on_trace
 
 _STALE = "The controls have changed since this plan was made. Press Plan again."
 
@@ -50,6 +51,8 @@ class Planner(Panel):
             },
             "one_down": ipywidgets.Checkbox(description="One down", style=LABEL),
         }
+        self._is_on_own_trace = True
+        on_change({"trace": self.controls["trace"]}, self._follow_trace)
         on_change(self.controls, self._mark_stale)
         boxes, button = grid(self.controls.values(), 26), ipywidgets.Button(description="Plan", button_style="primary")
         button.on_click(lambda _: self.start())
@@ -80,26 +83,31 @@ class Planner(Panel):
         self._background.start(work, show)
 
     def _search(self, values: Mapping[str, str], report: Report) -> Plan:
-        def number(name: str) -> float | None:
-            try:
-                return float(values[name]) if values[name].strip() else None
-            except ValueError:
-                label = self.controls[name].description
-                raise CascadeError(f"{label} needs a number such as 2.5, not {values[name]!r:.40}.") from None
+        def number_in(name: str) -> float | None:
+            return number(self.controls[name].description, values[name])
 
-        texts = {name: text for name in ("trace", "model") if (text := values[name].strip())}
-        slo = {**self._base.slo, "default": {key: number(key) for key in ("ttft_s", "tpot_s")}}
-        scenario = self._base.replace(**texts, **{self._load_field: number("load")}, slo=slo)
-        if not (prices := {gpu: price for gpu in self._gpus if (price := number(gpu)) is not None}):
+        base = on_trace(self._base, values["trace"].strip() or self._base.trace)
+        slo = {**base.slo, "default": {key: number_in(key) for key in ("ttft_s", "tpot_s")}}
+        pace = {self._load_field if base is self._base else "load": number_in("load")}
+        scenario = base.replace(model=values["model"].strip() or base.model, slo=slo, **pace)
+        if not (prices := {gpu: price for gpu in self._gpus if (price := number_in(gpu)) is not None}):
             raise CascadeError("Give a price to at least one GPU.")
         return find_plan(
             scenario,
             list(prices),
             lambda _, share: report(share),
             gpu_hour_price=prices,
-            headroom=(number("headroom") or 0) / 100,
+            headroom=(number_in("headroom") or 0) / 100,
             one_down=bool(values["one_down"]),
         )
+
+    def _follow_trace(self) -> None:
+        """Another trace starts at its own rate."""
+        is_own = self.controls["trace"].value.strip() in ("", self._base.trace)
+        if is_own != self._is_on_own_trace:
+            field, box = self._load_field if is_own else "load", self.controls["load"]
+            box.description, box.value = field.capitalize(), f"{(is_own and getattr(self._base, field)) or 1:g}"
+        self._is_on_own_trace = is_own
 
     def _mark_stale(self) -> None:
         self._status.value = paragraph(_STALE, "font-weight:600") * (self._plan is not None)

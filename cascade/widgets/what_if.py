@@ -1,9 +1,9 @@
 """A cluster, with a control for everything that one would ask "what if" about."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+import threading
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import ipywidgets
 import polars as pl
@@ -11,38 +11,26 @@ import polars as pl
 from cascade import locations
 from cascade.backends.experiment import assemble
 from cascade.backends.native.watchers import Sampler
-from cascade.charts import labels as numbers
 from cascade.charts import tables
-from cascade.charts.result_tables import page_of
-from cascade.charts.tables import Page, Row
 from cascade.errors import CascadeError
 from cascade.profiles.deployment import deploy
 from cascade.runs.execution import run_experiment
 from cascade.runs.jobs import loaded_trace, usable_cores
 from cascade.runs.simulation import Comparison, Result, as_result
-from cascade.scenario import Scenario, scenario_fields
-from cascade.widgets import what_if_chart
-from cascade.widgets.parts import Background, Canvas, Panel, Report, on_change
+from cascade.scenario import Scenario
+from cascade.widgets import what_if_chart, what_if_exports
+from cascade.widgets.parts import Background, Canvas, Panel, Report, on_change, paragraph
 from cascade.widgets.what_if_chart import LINKS, NOW, PINNED, Run
-from cascade.widgets.what_if_controls import Controls, as_command
-
-_HEADLINES: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "Goodput, tokens/s": ("goodput_tokens_per_s", numbers.count),
-    "SLO violations": ("violation_rate", numbers.percent),
-    "Lost": ("lost_rate", numbers.percent),
-    "Jain's index": ("jain_index", numbers.index),
-    "TTFT, p50": ("ttft_p50_s", numbers.duration),
-    "TTFT, p99": ("ttft_p99_s", numbers.duration),
-    "TPOT, mean": ("tpot_mean_s", numbers.duration),
-    "Prefix hits": ("prefix_hit_rate", numbers.percent),
-}
+from cascade.widgets.what_if_controls import Controls
+from cascade.widgets.what_if_table import headlines
 
 
 class WhatIf(Panel):
     """Compares policies on one cluster, and simulates again in the background whenever a control changes.
 
     A run can be pinned, to compare later ones with it. SLO targets that would be derived are derived from the starting
-    scenario's deployment, so that no other control moves them. `controls` has each control by name.
+    scenario's deployment, so that no other control moves them. Another trace starts whole and at its own rate.
+    `controls` has each control by name.
 
     Args:
         scenario: The scenario to start from. The default is the one that `cascade run` shows.
@@ -51,14 +39,16 @@ class WhatIf(Panel):
 
     def __init__(self, scenario: Scenario | None = None, policies: Iterable[str] = ("fcfs", "cascade")) -> None:
         base = scenario or Scenario.load_file(locations.DATA / "scenarios" / "first_run.yaml")
+        self._base = base
         self._controls = Controls(base, [policies] if isinstance(policies, str) else list(policies), self._run)
-        self._background, self._runs = Background(), dict[str, Run]()
+        self._background, self._runs = Background(self._still_shown), dict[str, Run]()
         self._table, self.canvas, self.message = (
             ipywidgets.HTML(),
             Canvas(what_if_chart.template),
             self._background.message,
         )
         self._command, self._yaml = (ipywidgets.Textarea(rows=rows, layout={"width": "auto"}) for rows in (2, 12))
+        self._shortcomings, self._drawing = ipywidgets.HTML(), threading.Lock()
         viewing = {
             "pin": ipywidgets.ToggleButton(
                 description="Pin this run", tooltip="Compare the next runs with this one", disabled=True
@@ -70,7 +60,8 @@ class WhatIf(Panel):
         on_change({"pin": viewing["pin"]}, self._pin)
         on_change({"link": viewing["link"]}, self._draw)
         export = ipywidgets.Accordion(
-            [ipywidgets.VBox([self._command, self._yaml])], titles=["Export: the command, and the scenario as YAML"]
+            [ipywidgets.VBox([self._shortcomings, self._command, self._yaml])],
+            titles=["Export: the command, and the scenario as YAML"],
         )
         toolbar = ipywidgets.HBox(list(viewing.values()))
         super().__init__(
@@ -100,7 +91,7 @@ class WhatIf(Panel):
 
     @property
     def yaml(self) -> str:
-        """The scenario on display, with the last ticked policy, as the text of a scenario file."""
+        """The scenario on display, with the ticked policies, as the text of a scenario file."""
         self._background.wait()
         return str(self._yaml.value)
 
@@ -110,12 +101,20 @@ class WhatIf(Panel):
 
         self._background.start(work, self._show)
 
+    def _still_shown(self) -> str:
+        return "The results below are those of the last settings that worked." * bool(self._runs)
+
     def _show(self, run: Run) -> None:
         self._runs = {**self._runs, NOW: run}
         self._draw()
         *_, last = run.comparison.values()
-        self._command.value, self._yaml.value = as_command(last.scenario, run.comparison), last.scenario.to_yaml()
-        self._controls.learn_from(last)
+        exported = last.scenario, list(run.comparison)
+        self._command.value, self._yaml.value = (
+            what_if_exports.as_command(*exported),
+            what_if_exports.as_file(*exported),
+        )
+        self._shortcomings.value = paragraph(what_if_exports.shortcomings(*exported))
+        self._controls.learn_from(last, run.deployment)
         self.controls["pin"].disabled = False
 
     def _pin(self) -> None:
@@ -125,40 +124,13 @@ class WhatIf(Panel):
         self._draw()
 
     def _draw(self) -> None:
-        if runs := self._runs:
-            policies = tuple(dict.fromkeys(policy for run in runs.values() for policy in run.comparison))
-            link = self.controls["link"].value
-            datasets = what_if_chart.datasets(runs, link)
-            self.canvas.draw(datasets, policies, PINNED in runs, link, "pools" in datasets)
-            self._table.value = tables.as_html(_headlines(runs, policies))
-
-
-def _headlines(runs: dict[str, Run], policies: tuple[str, ...]) -> Page:
-    has_two_pools = any(
-        result.scenario.prefill_instances for run in runs.values() for result in run.comparison.values()
-    )
-    columns = _HEADLINES | ({"Bottleneck": ("bottleneck", str)} if has_two_pools else {})
-
-    def cells(summary: dict[str, Any]) -> list[str]:
-        return ["–" if summary.get(key) is None else show(summary[key]) for key, show in columns.values()]
-
-    rows = [
-        Row(policy if label == NOW else f"  {policy}, pinned", cells(run.comparison[policy].summary))
-        for policy in policies
-        for label, run in runs.items()
-        if policy in run.comparison
-    ]
-    whole = page_of(list(runs[NOW].comparison.values()))
-    heading = whole.heading
-    if PINNED in runs:
-        now, then = (scenario_fields(next(iter(runs[label].comparison.values())).scenario) for label in (NOW, PINNED))
-        changed = [
-            f"{name} {'unset' if then[name] in (None, {}) else then[name]}"
-            for name in now
-            if name != "policy" and now[name] != then[name]
-        ]
-        heading = [*heading, f"The pinned run had {', '.join(changed) or 'the same scenario'}."]
-    return Page(heading, list(columns), [rows], whole.notes[1:])
+        with self._drawing:  # so that a pin and a run that ends cannot leave the table and the chart at odds
+            if runs := self._runs:
+                policies = tuple(dict.fromkeys(policy for run in runs.values() for policy in run.comparison))
+                link = self.controls["link"].value
+                datasets = what_if_chart.datasets(runs, link)
+                self.canvas.draw(datasets, policies, PINNED in runs, link, what_if_chart.parts_in_use(runs))
+                self._table.value = tables.as_html(headlines(runs, policies, self._base))
 
 
 def _run_policies(scenario: Scenario, policies: Sequence[str], report: Report) -> Run:
@@ -179,4 +151,4 @@ def _run_policies(scenario: Scenario, policies: Sequence[str], report: Report) -
 
     with ThreadPoolExecutor(usable_cores()) as threads:
         results, usage = zip(*threads.map(run, policies), strict=True)
-    return Run(Comparison(results), dict(zip(policies, usage, strict=True)))
+    return Run(Comparison(results), dict(zip(policies, usage, strict=True)), deployment)

@@ -1,4 +1,4 @@
-"""The what-if's panels: nine, and three more for two pools. A pinned run is pale and dashed beside the present one."""
+"""The what-if's panels: the run over time, and then its totals. A pinned run is pale and dashed."""
 
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -7,7 +7,9 @@ import altair as alt
 import numpy as np
 import polars as pl
 
+from cascade.charts.labels import MOST_CLASSES
 from cascade.charts.rendering import policy_colour
+from cascade.profiles.deployment import Deployment
 from cascade.result import CAUSES, LENGTH_BINS
 from cascade.runs.simulation import Comparison, Result
 from cascade.widgets.parts import Datasets
@@ -15,14 +17,15 @@ from cascade.widgets.parts import Datasets
 LINKS = {"NVMe": "nvme_link", "DRAM": "dram_link", "Between nodes": "remote_link"}
 NOW, PINNED = "now", "pinned"
 
-_WIDTH, _HEIGHT = 215, 130
+_WIDTH, _HEIGHT, _COLUMNS = 195, 120, 4
 _SHARES = np.linspace(0, 1, 101)
-_MOST_CLASSES = 8
+_STRETCHES, _FEWEST_IN_A_STRETCH = 60, 50
 
 
 class Run(NamedTuple):
     comparison: Comparison
     usage: dict[str, pl.DataFrame]  # by policy
+    deployment: Deployment
 
 
 def datasets(runs: dict[str, Run], link: str) -> Datasets:
@@ -31,12 +34,40 @@ def datasets(runs: dict[str, Run], link: str) -> Datasets:
         for policy, result in run.comparison.items():
             series = {"policy": policy, "run": label, "series": f"{policy}, {label}"}
             usage = run.usage[policy].with_columns(minutes=pl.col("time_s") / 60)
-            over_time = {"usage": usage.select("minutes", "waiting", "hbm", link=LINKS[link]).to_dicts()}
+            tiers = pl.col("dram", "nvme").fill_nan(None)
+            over_time = {
+                "usage": usage.select("minutes", "waiting", "hbm", tiers, link=LINKS[link]).to_dicts(),
+                "arrivals": by_arrival(result).select("minutes", "per_s", "missed").to_dicts(),
+            }
             if result.scenario.prefill_instances:
                 over_time["pools"] = usage.select("minutes", "prefill_pool", "handoff_link", "decode_pool").to_dicts()
             for name, own in {**_rows_of(result), **over_time}.items():
                 rows[name] += [{**series, **row} for row in own]
     return {**rows, "target": [{"ratio": 1}]}
+
+
+def by_arrival(result: Result) -> pl.DataFrame:
+    """Requests in equal stretches of time: their rate, and the share of the measured ones that missed."""
+    requests = result.requests.select("arrival_s", "met_slo", "warmup")
+    count = min(_STRETCHES, max(1, len(requests) // _FEWEST_IN_A_STRETCH))
+    width_s = (requests["arrival_s"].to_numpy().max() or result.summary["window_s"]) / count
+    stretches = requests.group_by(stretch=(pl.col("arrival_s") // width_s).clip(0, count - 1).cast(pl.Int64)).agg(
+        per_s=pl.len() / width_s, missed=(~pl.col("met_slo")).filter(~pl.col("warmup")).mean()
+    )
+    from_s = pl.col("stretch") * width_s
+    return (
+        pl.DataFrame({"stretch": range(count)})
+        .join(stretches, "stretch", "left", maintain_order="left")
+        .with_columns(pl.col("per_s").fill_null(0), from_s=from_s, until_s=from_s + width_s)
+        .with_columns(minutes=(from_s + width_s / 2) / 60)
+    )
+
+
+def parts_in_use(runs: dict[str, Run]) -> tuple[str, ...]:
+    """Those that only some clusters have, and that get a panel."""
+    keys = {"dram": "dram_kv_tokens", "nvme": "nvme_kv_tokens", "pools": "prefill_hbm_kv_tokens"}
+    results = [result for run in runs.values() for result in run.comparison.values()]
+    return tuple(part for part, key in keys.items() if any(result.provenance.get(key) for result in results))
 
 
 def _rows_of(result: Result) -> Datasets:
@@ -57,12 +88,12 @@ def _rows_of(result: Result) -> Datasets:
         "fairness": bars([("by length", summary["jain_index"]), ("by class", summary["jain_index_by_class"])]),
         "causes": bars((cause, causes[cause] / summary["requests"]) for cause in CAUSES if causes[cause]),
         "lengths": bars(zip(LENGTH_BINS, summary["violation_rate_by_length"], strict=True)),
-        "classes": bars(list(summary["violation_rate_by_class"].items())[:_MOST_CLASSES]),
+        "classes": bars(list(summary["violation_rate_by_class"].items())[:MOST_CLASSES]),
         "ttft": [{"share": share, "ratio": ratio} for share, ratio in zip(_SHARES.tolist(), quantiles, strict=False)],
     }
 
 
-def template(policies: tuple[str, ...], has_pin: bool, link: str, has_two_pools: bool) -> Any:
+def template(policies: tuple[str, ...], has_pin: bool, link: str, parts: tuple[str, ...]) -> Any:
     runs = [NOW, PINNED] if has_pin else [NOW]
     legend = alt.Legend(title=None, orient="top") if has_pin else None
     colour = policy_colour(policies).legend(title=None, orient="top")
@@ -100,26 +131,37 @@ def template(policies: tuple[str, ...], has_pin: bool, link: str, has_two_pools:
     target = alt.Chart(alt.NamedData("target")).encode(x="ratio:Q")
     slo = target.mark_rule(strokeDash=[4, 4]) + target.mark_text(text="SLO", align="left", dx=3, y=_HEIGHT - 8)
 
-    def of_pools(field: str, title: str, unit: str) -> Any:
-        """All on one scale, so that the bottleneck is the one at the top."""
+    def share(name: str, field: str, title: str, unit: str) -> Any:
+        """All on one scale, so that what is full stands out."""
         whole = alt.Scale(domain=[0, 1], clamp=True)
-        return lines("pools", title, time, alt.Y(f"{field}:Q", title=unit, axis=percent, scale=whole))
+        return lines(name, title, time, alt.Y(f"{field}:Q", title=unit, axis=percent, scale=whole))
 
     pools = [
-        of_pools("prefill_pool", "Prefill pool", "Busy"),
-        of_pools("handoff_link", "Links between the pools", "Busy"),
-        of_pools("decode_pool", "Decode pool", "Room that decodes hold"),
+        share("pools", "prefill_pool", "Prefill pool", "Busy"),
+        share("pools", "handoff_link", "Links between the pools", "Busy"),
+        share("pools", "decode_pool", "Decode pool", "Room that decodes hold"),
     ]
-    panels = [
-        *pools * has_two_pools,
-        bars("goodput", "Goodput", "Output tokens/s", "~s"),
-        bars("fairness", "Fairness", "Jain's index", ".1f"),
+    over_time = [
+        lines("arrivals", "Arrivals", time, alt.Y("per_s:Q", title="Requests a second")),
+        lines("usage", "Queue", time, alt.Y("waiting:Q", title="Requests waiting", axis=alt.Axis(format="~s"))),
+        lines(
+            "arrivals", "Violations", time, alt.Y("missed:Q", title="Of those that arrive", axis=alt.Axis(format="~%"))
+        ),
+        share("usage", "hbm", "KV in HBM", "Held by running requests"),
+        *[share("usage", "dram", "KV in DRAM", "Filled")] * ("dram" in parts),
+        *[share("usage", "nvme", "KV on NVMe", "Filled")] * ("nvme" in parts),
+        *[share("usage", "link", f"Links: {link}", "Busy")] * ("dram" in parts or "nvme" in parts),
+        *pools * ("pools" in parts),
+    ]
+    totals = [
         bars("causes", "Violations by cause", "Of all requests", "~%", -30),
         bars("lengths", "Violations by input length", "Of the bin", "~%", -30),
         bars("classes", "Violations by class", "Of the class", "~%", -30),
         lines("ttft", "Time to first token", ratio, alt.Y("share:Q", title="At or below", axis=percent)) + slo,
-        lines("usage", "Queue", time, alt.Y("waiting:Q", title="Requests waiting", axis=alt.Axis(format="~s"))),
-        lines("usage", "HBM", time, alt.Y("hbm:Q", title="Held by running requests", axis=percent)),
-        lines("usage", f"Links: {link}", time, alt.Y("link:Q", title="Busy", axis=percent)),
+        bars("goodput", "Goodput", "Output tokens/s", "~s"),
+        bars("fairness", "Fairness", "Jain's index", ".1f"),
     ]
-    return alt.concat(*panels, columns=3).resolve_scale(xOffset="independent")
+    return alt.vconcat(
+        alt.concat(*over_time, columns=_COLUMNS).resolve_scale(x="shared"),
+        alt.concat(*totals, columns=_COLUMNS).resolve_scale(xOffset="independent"),
+    )

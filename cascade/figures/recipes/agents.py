@@ -12,7 +12,7 @@ from cascade.charts.labels import duration, percent, ratio
 from cascade.charts.marks import Chart
 from cascade.figures import agents
 from cascade.figures.capacities import TUNED_S, Case, capacities, cases_of, geometric_mean, lasting
-from cascade.figures.recipe import Numbers, Recipe, span
+from cascade.figures.recipe import USUAL_TARGETS, Numbers, Recipe, span
 from cascade.figures.runs import over_seeds
 from cascade.figures.setup import Setup
 from cascade.runs.tuning import TUNED_FIELDS
@@ -47,6 +47,9 @@ class Agents(Recipe):
     name = "study_agents"
     title = "Study. How many agents does each policy carry, and why?"
     own_load = "at each tuned policy's service capacity"
+    own_targets = (
+        f"Targets: by default {_TTFT_S} s and {duration(_TPOT_S)} for sessions, and otherwise {USUAL_TARGETS}."
+    )
 
     def adapt(self, setup: Setup) -> Setup:
         return setup.model_copy(update={"backend": "native"})

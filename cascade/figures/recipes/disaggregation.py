@@ -11,7 +11,7 @@ from cascade.charts import marks
 from cascade.charts.labels import duration, ratio
 from cascade.charts.marks import Chart
 from cascade.figures import agents
-from cascade.figures.recipe import Numbers, Recipe, span
+from cascade.figures.recipe import USUAL_TARGETS, Numbers, Recipe, span
 from cascade.figures.runs import over_seeds
 from cascade.figures.setup import Setup, draw_of
 from cascade.result import Find
@@ -46,6 +46,9 @@ class Disaggregation(Recipe):
     name = "study_disaggregation"
     title = "Study. The same GPUs together, or as a prefill pool and a decode pool?"
     own_load = "at each layout's service capacity"
+    own_targets = (
+        f"TPOT targets are as shown. TTFT targets: {_AGENTS_TTFT_S} s for agents, and otherwise {USUAL_TARGETS}."
+    )
 
     def adapt(self, setup: Setup) -> Setup:
         usual = {**_SERVER, **_ROUTERS, "instances": 3 if setup.quick else 8, "chunk_size": _CHUNK_SIZES[0]}

@@ -56,8 +56,7 @@ class ByCause(Recipe):
         )
 
     def measure(self, table: pl.DataFrame, subject: str) -> Measures:
-        # Scaled to the whole trace, so that a run on a window compares too.
-        in_all = pl.sum("violation_rate") * catalog.shipped("paper")["mixtures"]["mixed"]["requests"]
+        in_all = pl.sum("violations")
         queueing = table.with_columns(share=pl.col("violations") / pl.sum("violations").over(SERIES))
         is_llama = pl.col("model").str.starts_with("llama3-")
         return {
@@ -67,6 +66,11 @@ class ByCause(Recipe):
                 queueing, "share", is_llama, pl.col("policy").is_in(["fcfs", "edf", "sjf"]), cause="queue"
             ),
         }
+
+    def share_played(self, table: pl.DataFrame) -> float:
+        missed = table.filter(IS_QWEN, pl.col("violations") > 0, trace="mixed")
+        requests = missed.select(pl.sum("violations") / pl.sum("violation_rate")).item() if len(missed) else None
+        return float(requests / catalog.shipped("paper")["mixtures"]["mixed"]["requests"]) if requests else 1.0
 
 
 class ByLength(Recipe):

@@ -25,10 +25,8 @@ from cascade.scenario import Scenario
 
 _MOST_HEADROOM = 5
 _INTERRUPTED = "The search was interrupted. These pass, but cheaper ones may exist. Run it again to go on."
-_DERIVED = (
-    "The targets are not yours: they were derived on {}, and they decide the cost. "
-    "Give your own, as in --slo default=2,0.05."
-)
+_NOT_YOURS = "targets are not yours"
+_DERIVED = "The {} {}: they were derived on {}, and they bear on the cost. Give your own, as in --slo default=2,0.05."
 _COLUMNS = ("gpus", "cost_per_month", "cost_per_million_tokens", "capacity_load", "limited_by", "problem")
 _COMMANDS = ("command", "prefill_command", "lmcache_command")
 _FIELDS = (
@@ -107,7 +105,7 @@ def plan(
         found = find_plan(scenario, hardware, lambda runs, _: report(runs), scheduler, **options)  # type: ignore[arg-type]
     warn_of_caveats([found.provenance])
     for note in found.notes:
-        if note == _INTERRUPTED or note.startswith(_DERIVED.partition("{")[0]):
+        if note == _INTERRUPTED or _NOT_YOURS in note:
             warnings.warn(note, CascadeWarning, stacklevel=2)
     return found
 
@@ -171,7 +169,7 @@ def find_plan(
         key: one.as_asked.provenance[key] for one in answers for key in CAVEATS if key in one.as_asked.provenance
     }
     provenance, notes = (
-        caveats | answers[0].as_asked.provenance,
+        caveats | answers[0].as_asked.provenance | {"slo_origins": space.layouts.target_origins},
         _notes(scenario, sizer, finder, gpus, is_whole=is_whole),
     )
     return Plan(scenarios, rows, pl.DataFrame(curves, infer_schema_length=None), provenance, headroom, one_down, notes)
@@ -215,8 +213,9 @@ def _notes(scenario: Scenario, sizer: Sizer, finder: Finder, gpus: list[str], *,
     searched = {*_FIELDS, "weights", "kv_dtype", *["preset"] * (scenario.preset != "vllm")}
     if held := [f"{name} {getattr(scenario, name)}" for name in Scenario.model_fields if name in searched & space.held]:
         notes.append(f"Held, as you set them: {', '.join(held)}.")
+    derived = " and ".join(key.removesuffix("_s").upper() for key in layouts.derived_targets)
     return (
         [_INTERRUPTED] * (not is_whole)
-        + [_DERIVED.format(describe(layouts.reference))] * layouts.are_targets_derived
+        + [_DERIVED.format(derived, _NOT_YOURS, describe(layouts.reference))] * bool(derived)
         + notes
     )

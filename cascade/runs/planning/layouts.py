@@ -12,13 +12,13 @@ from cascade.estimator import step_s
 from cascade.models.sources import load_model
 from cascade.profiles.deployment import deploy, load_profile
 from cascade.profiles.hardware import HardwareProfile
+from cascade.result import DERIVED
 from cascade.runs.bounds import Bounds
 from cascade.runs.capacity_problems import what_fails
 from cascade.runs.jobs import loaded_trace
 from cascade.runs.rules import SERVICE, shortfall, strain
 from cascade.runs.tuning import BATCH_SIZES, CHUNK_SIZES
 from cascade.scenario import Scenario
-from cascade.traces.trace import DEFAULT_CLASS
 
 LAYOUT_FIELDS = ("tensor_parallel", "attention_dp", "expert_parallel")
 
@@ -54,12 +54,11 @@ class Layouts:
         if not (base.concurrency or experiment.sessions or experiment.arrival_s[-1]):
             raise CascadeError("All the requests arrive at once, so there is no rate to plan for. Set concurrency.")
         targets = {name: dataclasses.asdict(each) for name, each in experiment.targets.items()}
-        loose = {
-            DEFAULT_CLASS: {"ttft_s": 1e9, "tpot_s": 1e9},
-            **base.fallback_slo,
-        }  # only a derived target yields to it
-        self.are_targets_derived = self._experiment(reference.replace(fallback_slo=loose)).targets != experiment.targets
-        self.reference, self._pinned = reference, {"fallback_slo": targets} if self.are_targets_derived else {}
+        self.target_origins = experiment.target_origins
+        self.derived_targets = [
+            key for key in ("ttft_s", "tpot_s") if any(of[key] == DERIVED for of in self.target_origins.values())
+        ]
+        self.reference, self._pinned = reference, {"fallback_slo": targets} if self.derived_targets else {}
         self._tpot_s = min(each.tpot_s for each in experiment.targets.values())
         self._reusable = experiment.trace.prefixes.reusable_tokens() * base.prefix_caching
         self.has_reuse = bool(self._reusable.any())
