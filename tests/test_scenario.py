@@ -136,3 +136,26 @@ class TestDefaultsFromAProfile:
         swept = cascade.sweep(Scenario(hardware=SERVER, **chosen), hardware=["h100"], cache=False)
         alone = cascade.simulate(Scenario(hardware="h100", **chosen))
         assert swept["ttft_p99_s"].to_list() == [alone.summary["ttft_p99_s"]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("instances: 2\nload: 1\ninstances: 3", "'instances' is given twice, in lines 1 and 3"),
+        ("slo: {default: {ttft_s: 1, 'ttft_s': 2}}", "'ttft_s' is given twice"),
+        ("duration_s: 1:30", "duration_s: should be a valid number"),
+        ("duration_s: 1:30.5", "duration_s: should be a valid number"),
+        ("self: 1", "Unknown field 'self'"),
+        ("policy: fcfs\npolicies: [edf]", "policy or policies, not both"),
+        ("policies: edf", "must be a list"),
+    ],
+)
+def test_yaml_that_could_be_misread_is_refused(text, message):
+    with pytest.raises(cascade.CascadeError, match=message):
+        cascade.Scenario.from_yaml(text)
+
+
+def test_a_leading_zero_is_not_octal_and_a_merged_key_may_be_overridden():
+    text = "instances: 010\nslo: {a: &usual {ttft_s: 1, tpot_s: 0.5}, b: {<<: *usual, ttft_s: 2}}"
+    scenario = cascade.Scenario.from_yaml(text)
+    assert (scenario.instances, scenario.slo["b"].ttft_s, scenario.slo["b"].tpot_s) == (10, 2, 0.5)

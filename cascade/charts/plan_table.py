@@ -21,6 +21,8 @@ from cascade.errors import printable
 from cascade.result import ATTAINMENT, BIN_ATTAINMENT, HOURS_A_MONTH, LATENCIES, PlanRecord, Thresholds
 from cascade.scenario import Scenario
 
+_NO_SHADOW = "# The hook is not planned for this deployment, so it has no shadow mode."
+
 
 def row_names(scenarios: Sequence[Scenario]) -> list[str]:
     return [
@@ -130,18 +132,21 @@ def _notes(plan: PlanRecord) -> list[str]:
     return notes + assumptions(provenance | {"assumed_figures": assumed}, plan.rows[0]["summary"]["stand_in"])
 
 
-def _scripts(plan: PlanRecord) -> dict[str, list[str]]:
-    scripts = (list(map(printable, row["script"].split("\n"))) for row in plan.rows)
-    return dict(zip(row_names(plan.scenarios), scripts, strict=True))
+def _scripts(plan: PlanRecord, *, in_shadow: bool) -> dict[str, list[str]]:
+    scripts = (row["shadow_script" if in_shadow else "script"] or _NO_SHADOW for row in plan.rows)
+    lines = (list(map(printable, script.split("\n"))) for script in scripts)
+    return dict(zip(row_names(plan.scenarios), lines, strict=True))
 
 
-def commands_as_text(plan: PlanRecord) -> str:
-    return "\n\n".join("\n".join([f"# {name}", *lines]) for name, lines in _scripts(plan).items())
+def commands_as_text(plan: PlanRecord, *, in_shadow: bool = False) -> str:
+    return "\n\n".join("\n".join([f"# {name}", *lines]) for name, lines in _scripts(plan, in_shadow=in_shadow).items())
 
 
 def commands_as_html(plan: PlanRecord) -> str:
     return "".join(
-        f'<details class="{NOT_MATHEMATICS}"><summary>To start {escape(name)}</summary>'
+        f'<details class="{NOT_MATHEMATICS}"><summary>To start {escape(name)}{", in shadow mode" * in_shadow}</summary>'
         f'<pre style="white-space:pre-wrap;overflow-wrap:anywhere">{"<br>".join(map(escape, lines))}</pre></details>'
-        for name, lines in _scripts(plan).items()
+        for in_shadow in (False, True)
+        for name, lines in _scripts(plan, in_shadow=in_shadow).items()
+        if lines != [_NO_SHADOW]
     )

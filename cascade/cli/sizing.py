@@ -114,6 +114,9 @@ def plan(
     ] = None,
     headroom: Annotated[str, typer.Option(help="How much more traffic it must carry, as in 15% or 0.15.")] = "15%",
     one_down: Annotated[bool, typer.Option("--one-down", help="It must carry that with one instance down.")] = False,
+    shadow: Annotated[
+        bool, typer.Option("--shadow", help="Print commands that start the hook in shadow mode, where it only watches.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list of deployments, cheapest first.")] = False,
     out: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write the plan as one offline page.")] = None,
     export: Exports = None,
@@ -152,7 +155,7 @@ def plan(
         from cascade.charts.plan_table import commands_as_text, page_of_plan
 
         print_page(page_of_plan(found))
-        print(f"\n{commands_as_text(found)}")
+        print(f"\n{commands_as_text(found, in_shadow=shadow)}")
 
 
 def _prices(texts: list[str]) -> float | dict[str, float] | None:

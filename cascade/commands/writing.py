@@ -7,7 +7,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cascade import catalog
+import yaml
+
+from cascade import catalog, storage
 from cascade.commands.add_ons import (
     BOTH,
     CASCADE,
@@ -30,6 +32,7 @@ from cascade.scenario import Scenario
 from cascade.traces.trace import DEFAULT_CLASS
 
 _QUANTIZATIONS = {"fp8": "fp8", "mxfp4": "mxfp4", "nvfp4": "modelopt_fp4", "int4": "awq"}
+_CONFIG, _REQUEST_LOG = "cascade.yaml", "requests.jsonl"
 _LMCACHE_ADDRESS = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": 5555}
 _ROUTERS = {
     "load-aware": "weighs each server's cached prefixes against its load, as Dynamo's and llm-d's do",
@@ -48,6 +51,7 @@ class Launch(NamedTuple):
     lmcache_command: str | None
     cascade_config: dict[str, Any] | None  # which `command` also holds
     script: str  # all of them, under comments that say how many of each to start, and what else to see to
+    shadow_script: str | None  # the same, with the hook only watching; None where it cannot run
 
 
 def hook_refusal(scenario: Scenario) -> str | None:
@@ -62,12 +66,47 @@ def hook_refusal(scenario: Scenario) -> str | None:
 
 
 def launch(scenario: Scenario, slo: Slos) -> Launch:
-    deployment, is_split = deploy(scenario), scenario.prefill_instances > 0
+    deployment, watched = (
+        deploy(scenario),
+        scenario.replace(policy="cascade") if scenario.policy == "fcfs" else scenario,
+    )
     config = None if scenario.policy == "fcfs" else _hook_config(scenario, deployment, slo)
+    shadow_script = None if hook_refusal(watched) else _shadow_script(watched, deployment, slo, is_stock=not config)
+    return _launch(scenario, deployment, slo, config, config)._replace(shadow_script=shadow_script)
+
+
+def _shadow_script(scenario: Scenario, deployment: Deployment, slo: Slos, *, is_stock: bool) -> str:
+    """With the config in a file, since only a file is reloaded."""
+    config = {"mode": "shadow", "request_log": _REQUEST_LOG, **_hook_config(scenario, deployment, slo)}
+    if config["hardware"] not in catalog.hardware_names():  # each server has a folder of its own
+        config["hardware"] = str(storage.expanded(config["hardware"]).absolute())
+    lines = yaml.safe_dump(config, sort_keys=False, default_flow_style=None, allow_unicode=True).splitlines()
+    writing = shlex.join(["printf", r"%s\n", *lines])
+    warning = "# In shadow mode vLLM schedules as stock, and at this size that may miss the targets."
+    return "\n".join(
+        [
+            "# Give each server a folder of its own, and write its config there. An existing one is kept.",
+            f"(set -C; {writing} > {_CONFIG})",
+            _launch(scenario, deployment, slo, config, _CONFIG).script,
+            *[warning] * (not is_stock),
+            f"# After some traffic: cascade live report {_REQUEST_LOG} --config {_CONFIG}",
+        ]
+    )
+
+
+def _launch(
+    scenario: Scenario,
+    deployment: Deployment,
+    slo: Slos,
+    config: dict[str, Any] | None,
+    passed: dict[str, Any] | str | None,
+) -> Launch:
+    """`passed` is what vLLM gets: the config, or its file's name."""
+    is_split = scenario.prefill_instances > 0
     lmcache = _lmcache(scenario) if scenario.dram_gb else None
     tiers = [_tier_connector(with_hook=config is not None)] if lmcache else []
     handoff = {role: {"kv_connector": NIXL, "kv_role": role} for role in (PRODUCER, CONSUMER)}
-    command = _serve(scenario, deployment, [handoff[CONSUMER]] if is_split else tiers, config)
+    command = _serve(scenario, deployment, [handoff[CONSUMER]] if is_split else tiers, passed)
     prefill = (
         _serve(scenario.prefill_pool, deployment.prefill_pool, [handoff[PRODUCER], *tiers], None) if is_split else None
     )
@@ -83,11 +122,11 @@ def launch(scenario: Scenario, slo: Slos) -> Launch:
     }
     lines = [f"# {printable(title)}\n{line} &" for title, line in parts.items() if line]
     lines += [f"# {printable(remark)}" for remark in _remarks(scenario, deployment, slo, config)]
-    return Launch(command, prefill, lmcache, config, "\n".join(lines))
+    return Launch(command, prefill, lmcache, config, "\n".join(lines), None)
 
 
 def _serve(
-    pool: Scenario, deployment: Deployment, connectors: list[dict[str, Any]], hook: dict[str, Any] | None
+    pool: Scenario, deployment: Deployment, connectors: list[dict[str, Any]], hook: dict[str, Any] | str | None
 ) -> str:
     """The tuned flags, and any other that differs from vLLM's default."""
     sizes = pool.model_dump(include={"model", "hardware", "chunk_size", "max_batch_size", "draft_tokens"})

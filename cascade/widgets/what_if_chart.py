@@ -97,7 +97,7 @@ def template(policies: tuple[str, ...], has_pin: bool, link: str, parts: tuple[s
     runs = [NOW, PINNED] if has_pin else [NOW]
     legend = alt.Legend(title=None, orient="top") if has_pin else None
     colour = policy_colour(policies).legend(title=None, orient="top")
-    paleness = alt.Opacity("run:N", scale=alt.Scale(domain=runs, range=[1, 0.4]), legend=legend)
+    paleness = alt.Opacity("run:N", scale=alt.Scale(domain=runs, range=[1, 0.4][: len(runs)]), legend=legend)
     order = [f"{policy}, {run}" for policy in policies for run in reversed(runs)]
 
     def panel(name: str, title: str) -> alt.Chart:
@@ -118,7 +118,7 @@ def template(policies: tuple[str, ...], has_pin: bool, link: str, parts: tuple[s
         )
 
     def lines(name: str, title: str, x: alt.X, y: alt.Y) -> Any:
-        dashes = alt.StrokeDash("run:N", scale=alt.Scale(domain=runs, range=[[1, 0], [4, 3]]), legend=None)
+        dashes = alt.StrokeDash("run:N", scale=alt.Scale(domain=runs, range=[[1, 0], [4, 3]]), legend=legend)
         return panel(name, title).mark_line(strokeWidth=1.5).encode(x, y, colour, paleness, dashes)
 
     time, percent = alt.X("minutes:Q", title="Time (min)"), alt.Axis(format="%")

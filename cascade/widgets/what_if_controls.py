@@ -42,7 +42,7 @@ class Controls:
             "file": fields.text_box("or your file", "its path"),
             "upload": ipywidgets.FileUpload(description="or upload a log"),
             "vllm": ipywidgets.Textarea(
-                description="vLLM command", placeholder=_COMMAND_HINT, rows=1, continuous_update=False, style=LABEL
+                description="vLLM command", placeholder=_COMMAND_HINT, rows=2, continuous_update=False, style=LABEL
             ),
         }
         self.by_name = self._fields | self._inputs

@@ -66,15 +66,15 @@ _TEXTS = {"trace_model": "Log's model"}
 SLIDERS = ("instances", "prefill_instances", "load")
 
 FOLDS = {
-    "Traffic: window, sessions and timeouts": (
+    "Traffic": (
         *("start_s", "duration_s", "warmup_s", "qps", "concurrency", "run_s", "max_gap_s"),
         *("timeout_s", "retries", "trace_model"),
     ),
-    "Engine: parallelism, precision and scheduling": (
+    "Engine": (
         *("tensor_parallel", "attention_dp", "expert_parallel", "weights", "kv_dtype", "max_model_len"),
         *("chunk_size", "max_batch_size", "router", "draft_tokens", "accepted_tokens", "guardband", "tier2_share"),
     ),
-    "KV tiers and pools": (
+    "KV and pools": (
         *("hbm_kv_tokens", "dram_gb", "nvme_gb", "nvme_gb_per_s", "prefill_instances", "prefill_hardware"),
         *("prefill_tensor_parallel", "prefill_chunk_size", "kv_transfer_gb_per_s", "local_prefill"),
     ),

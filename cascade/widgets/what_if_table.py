@@ -31,7 +31,7 @@ _WHERE_PRESENT: _Columns = {
     "Bottleneck": ("bottleneck", str),
 }
 _BEHIND = 0.1  # of the requests in a stretch of time, as in the service rule
-_NO_SETTINGS = ("policy", "slo", "fallback_slo")
+_NO_SETTINGS = {"policy", "slo", "fallback_slo"}
 
 
 def headlines(runs: dict[str, Run], policies: tuple[str, ...], base: Scenario) -> Page:
@@ -56,8 +56,8 @@ def _targets(result: Result, base: Scenario) -> str:
     is_held = any(FALLBACK in each.values() for each in result.provenance["slo_origins"].values())
     if base.fallback_slo or not is_held:
         return labels.targets_note(result.provenance)
-    origin = f"They were derived for {Path(base.model).name} on {Path(base.hardware).name}, and stay as they are."
-    return f"{labels.targets_note(labels.as_derived(result.provenance))} {origin}"
+    note = labels.targets_note(labels.as_derived(result.provenance))
+    return f"{note} Derived targets are those of {Path(base.model).name} on {Path(base.hardware).name}, and stay fixed."
 
 
 def _falling_behind(result: Result) -> str | None:
@@ -67,16 +67,17 @@ def _falling_behind(result: Result) -> str | None:
     start_s, end_s = behind.select("from_s", "until_s").row(0)
     first = result.requests.filter(pl.col("arrival_s").is_between(start_s, end_s), ~pl.col("warmup"))
     cause = first["cause"].drop_nulls().mode().sort()[0]
-    when = f"after {start_s / 60:.3g} min" if start_s else "from the start"
-    return f"Under {result.scenario.policy}, over {_BEHIND:.0%} first miss {when}, most often with the cause {cause}."
+    when = f"first pass {_BEHIND:.0%} after {start_s / 60:,.1f} min" if start_s else f"start above {_BEHIND:.0%}"
+    return f"Under {result.scenario.policy}, violations {when}. Their commonest cause then is {cause}."
 
 
 def _differences(now: Result, then: Result) -> str:
     present, pinned = scenario_fields(now.scenario), scenario_fields(then.scenario)
+    chosen = now.scenario.model_fields_set | then.scenario.model_fields_set
     changed = [
         f"{name} {'unset' if value in (None, {}) else Path(value).name if isinstance(value, str) else value}"
         for name, value in pinned.items()
-        if name not in _NO_SETTINGS and present[name] != value
+        if name in chosen - _NO_SETTINGS and present[name] != value
     ]
     sentence = f"The pinned run had {', '.join(changed) or 'the same settings'}."
     has_other_targets: bool = now.provenance["slo"] != then.provenance["slo"]

@@ -8,7 +8,7 @@ from deployments import DEPLOYMENTS, SLO, UNSAID
 
 import cascade
 from cascade.commands.writing import launch
-from cascade.live.config import config_from
+from cascade.live.config import config_from, load_config
 
 
 @pytest.mark.parametrize("name", DEPLOYMENTS)
@@ -45,3 +45,17 @@ def test_a_shell_gives_vllm_the_users_class_names_as_text():
 def test_what_a_command_cannot_do_is_said(changes, remark):
     script = launch(DEPLOYMENTS["stock"].replace(**changes), SLO).script
     assert remark in script
+
+
+@pytest.mark.parametrize("policy", ["fcfs", "cascade"])
+def test_a_shadow_script_writes_a_config_that_only_watches_and_keeps_an_existing_one(tmp_path, policy):
+    script = launch(DEPLOYMENTS["hook"].replace(policy=policy), SLO).shadow_script
+    shell = ["sh", "-c", f'vllm() {{ printf "%s\\n" "$@"; }}; lmcache() {{ :; }}; {script}\nwait']
+    words = subprocess.run(shell, capture_output=True, text=True, cwd=tmp_path).stdout.splitlines()
+    assert json.loads(words[words.index("--additional-config") + 1]) == {"cascade": {"config": "cascade.yaml"}}
+    config = load_config(tmp_path / "cascade.yaml")
+    assert (config.mode, config.policy, list(config.slo)) == ("shadow", "cascade", list(SLO))
+    assert ("may miss the targets" in script) == (policy == "cascade")
+    (tmp_path / "cascade.yaml").write_text("mine")
+    subprocess.run(shell, capture_output=True, cwd=tmp_path)
+    assert (tmp_path / "cascade.yaml").read_text() == "mine"

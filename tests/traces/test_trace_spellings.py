@@ -184,3 +184,18 @@ def test_a_pipe_is_read_like_a_file():
         pipe.write(gzip.compress(CLEAN.encode()))
         pipe.close()
         assert requests_of(cascade.load_trace(f"/dev/fd/{reading}")) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("%d %b %Y %H:%M:%S", "%d-%b-%Y %H:%M", "%d %B %Y, %H:%M:%S UTC", "%B %d, %Y at %I:%M %p"),
+        *("[%d/%b/%Y:%H:%M:%S +0100]", "%a, %d %b %Y %H:%M:%S GMT", "%b %d, %Y @ %H:%M:%S.000"),
+        *("%a %b %d %H:%M:%S %Y", "%a %b %d %H:%M:%S UTC %Y", "%d %b %Y"),
+    ],
+)
+def test_a_month_may_be_named(read, form):
+    moments = [datetime(2023, 11, 30, 18, 15), datetime(2023, 12, 1, 6, 45)]
+    rows = [f'"{moment:{form}}",10,2' for moment in moments]
+    trace = read("\n".join(["timestamp,input_tokens,output_tokens", *rows]))
+    assert trace.duration_s == 3600 * (12.5 if "%M" in form else 24)
