@@ -1,14 +1,15 @@
 """A scenario's fields: their types, limits and descriptions, and the rules that hold between them."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, ValidationInfo, model_validator
 
-from cascade import catalog
+from cascade import catalog, storage
 from cascade.defaults import PAPER_HARDWARE, PAPER_MAX_MODEL_LEN
-from cascade.errors import unknown_name
+from cascade.errors import CascadeError, unknown_name
 from cascade.traces.trace import Trace
 
 LOAD_FIELDS = ("load", "qps", "concurrency")
@@ -40,6 +41,16 @@ Arrivals = Literal["open", "sessions"]
 Backend = Literal["native", "vidur"]
 ExpertLoad = Literal["skewed", "balanced"]
 LocalPrefill = Literal["never", "threshold", "budget"]
+
+
+def columns_in(text: str) -> list[tuple[str, Any]]:
+    """`ROLE=NAME`, several with commas between them; or the field's own YAML or JSON."""
+    if text.startswith("{") and isinstance(parsed := storage.parse_yaml(text), dict):
+        return list(parsed.items())
+    pairs = [pair.partition("=") for pair in re.split(r",\s*(?=\w+=)", text)]
+    if not all(has_equals for _, has_equals, _ in pairs):
+        raise CascadeError(f"Cannot read --trace-columns {text!r}. Write ROLE=NAME, as in input=n_in.")
+    return [(role.strip(), name.strip()) for role, _, name in pairs]
 
 
 def _not_a_truth_value(value: object, info: ValidationInfo) -> object:

@@ -1,7 +1,7 @@
 """Everything that defines one run."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeVar, get_args
 
 import yaml
@@ -208,6 +208,21 @@ def stored_fields(scenario: Scenario) -> dict[str, Any]:
     fields = scenario_fields(scenario)
     brought = [name for name in brought_defaults(fields) if name not in scenario.model_fields_set]
     return {**fields, _PROFILE_DEFAULTS: {name: fields[name] for name in brought}} if brought else fields
+
+
+def with_absolute_paths(fields: Mapping[str, Any]) -> dict[str, Any]:
+    def absolute(value: Any, names: Sequence[str]) -> Any:
+        if isinstance(value, Mapping):
+            return {key: absolute(part, names) for key, part in value.items()}
+        if isinstance(value, list | tuple):
+            return [absolute(part, names) for part in value]
+        is_path = isinstance(value, str) and value not in names and catalog.is_path(value)
+        return os.path.abspath(storage.expanded(value)) if is_path else value  # noqa: PTH100
+
+    traces, gpus, model = catalog.all_trace_names(), catalog.hardware_names(), fields.get("model", "")
+    names = {"trace": traces, "paper_traces": traces, "hardware": gpus, "prefill_hardware": gpus}
+    names["model"] = [model] if catalog.is_hub_id(model) else catalog.model_names()
+    return {name: absolute(value, names[name]) if name in names else value for name, value in fields.items()}
 
 
 def stored_scenario(fields: Mapping[str, Any]) -> Scenario:

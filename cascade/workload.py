@@ -11,12 +11,23 @@ from cascade.traces.resampling import resampled
 from cascade.traces.sessions import Floats
 from cascade.traces.trace import Trace
 
+_ALIKE_IN_FILES = (
+    *("trace_block_size", "trace_time_unit", "trace_columns", "trace_prompts"),
+    *("arrivals", "concurrency", "run_s", "max_gap_s", "ramp_s", "warmup_s"),
+)
+
+
+def dropped_fields(old_trace: Any, new_trace: Any) -> list[str]:
+    """A new trace is played whole and at its own rate. One file is read, and its clients behave, as the one before."""
+    are_files = not any(isinstance(each, str) and each in catalog.all_trace_names() for each in (old_trace, new_trace))
+    return [name for name in TRACE_BOUND_FIELDS if not (are_files and name in _ALIKE_IN_FILES)]
+
 
 def on_trace(scenario: Scenario, trace: Any) -> Scenario:
-    """On that trace, played whole and at its own rate; or as it is, if the trace is its own."""
+    """On that trace, without the `dropped_fields`; or as it is, if the trace is its own."""
     if trace == scenario.trace:
         return scenario
-    usual = {name: Scenario.model_fields[name].default for name in TRACE_BOUND_FIELDS}
+    usual = {name: Scenario.model_fields[name].default for name in dropped_fields(scenario.trace, trace)}
     by_class = {
         field: {name: each for name, each in getattr(scenario, field).items() if name == traces.DEFAULT_CLASS}
         for field in ("slo", "fallback_slo")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from cascade.backends.delivery import delivery_s
+from cascade.backends.delivery import Delivery
 from cascade.backends.experiment import Experiment, check_warmup
 from cascade.estimator import fill_alone_s
 from cascade.result import CAUSES, LENGTH_BINS, LENGTH_PERCENTILES, TTFT_PARTS
@@ -17,6 +17,8 @@ from cascade.traces.trace import Trace
 
 _MOST_TENANTS = 100  # in a summary; the table of requests has them all
 _GROWTH = 1.2  # from one quarter of a run to the next; a queue that grows from the start has 1.67, and then 1.4
+_OVERHANG = 0.25  # of the window of arrivals: how far replies may run past it, as they do in any run that starts empty
+_STRETCHES = 100  # of the window, over one of which the peak is taken
 _NOTABLE_QUEUE, _NOTABLE_WAIT = 5, 0.25
 _OVERHEADS = {"queue": "queue_s", "restore": "restore_s", "preemption": "preempt_s", "transfer": "transfer_s"}
 _ENDINGS = ("rejected", "timed_out", "is_unsent")  # the ways not to be served
@@ -150,7 +152,9 @@ def violation_cause() -> pl.Expr:
 def summarize(experiment: Experiment, table: pl.DataFrame, engine_cpu_s: float) -> dict[str, Any]:
     measured = table.filter(~pl.col("warmup"))
     arrival_window_s = _window_s(experiment, table, measured)
-    window_s = max(arrival_window_s, delivery_s(table, experiment.scenario.warmup_s))
+    delivery, window_s = Delivery(table), arrival_window_s
+    if _is_short(measured, arrival_window_s):
+        window_s = max(window_s, delivery.needed_s(experiment.scenario.warmup_s) - _OVERHANG * window_s)
     by_length, by_class = _violation_rates(measured, "length_bin"), _violation_rates(measured, "class")
     causes, in_bins = (dict(measured[name].value_counts().iter_rows()) for name in ("cause", "length_bin"))
     in_classes = dict(measured["class"].value_counts().sort("class").iter_rows())
@@ -188,6 +192,7 @@ def summarize(experiment: Experiment, table: pl.DataFrame, engine_cpu_s: float) 
         "skipped": experiment.trace.skipped,
         "window_s": window_s,
         "arrival_window_s": arrival_window_s,
+        "peak_tokens_per_s": delivery.best_tokens_per_s(window_s / _STRETCHES),
         "gpus": experiment.scenario.gpus,
         **figures.row(0, named=True),
         "ttft_mean_s": mean_of(measured["ttft_s"]),
@@ -205,6 +210,12 @@ def summarize(experiment: Experiment, table: pl.DataFrame, engine_cpu_s: float) 
         **(_by_session(table) if "agent" in measured else {}),
         "engine_cpu_s": engine_cpu_s,
     }
+
+
+def _is_short(measured: pl.DataFrame, arrival_window_s: float) -> bool:
+    """Whether good replies could run far past it. That goes by the workload alone, so that all policies are measured alike."""
+    allowed_s = measured.select(pl.col("ttft_slo_s") + pl.col("output_tokens") * pl.col("tpot_slo_s")).to_series()
+    return _OVERHANG * arrival_window_s < (mean_of(allowed_s) or 0)
 
 
 def _queue_growth_per_s(experiment: Experiment, measured: pl.DataFrame) -> float:

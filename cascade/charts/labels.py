@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from cascade import catalog
 from cascade.errors import printable
 from cascade.result import (
     CAVEATS,
@@ -181,13 +182,17 @@ def _of_classes(names: list[str], among: int) -> str:
     return f" of {', '.join(names) if len(names) <= MOST_CLASSES else f'{len(names):,} classes'}"
 
 
-def as_derived(provenance: dict[str, Any]) -> dict[str, Any]:
-    """For a search that derived its targets once, and held them for every run through `fallback_slo`."""
-    origins = {
-        name: {key: DERIVED if origin == FALLBACK else origin for key, origin in each.items()}
-        for name, each in provenance["slo_origins"].items()
-    }
-    return {**provenance, "slo_origins": origins}
+def with_held_origins(provenance: dict[str, Any], base: Scenario) -> dict[str, Any]:
+    """For a run that was held to the base's targets through `fallback_slo`: where those really came from."""
+    in_paper = catalog.shipped("paper")["slos"].get(base.model, {}).get("ttft_s", ())
+
+    def first(name: str, origin: str) -> str:
+        if origin != FALLBACK or base.fallback_slo:
+            return origin
+        return FROM_PAPER if name in in_paper else DERIVED
+
+    origins = provenance["slo_origins"].items()
+    return {**provenance, "slo_origins": {name: {key: first(name, of[key]) for key in of} for name, of in origins}}
 
 
 def wrapped(*lines: str, width: int = 110) -> list[str]:

@@ -32,7 +32,6 @@ from cascade.result import (
 )
 
 _GOODPUT = "goodput_tokens_per_s"
-_NOTABLY_LONGER = 1.05
 
 
 def page_of(results: Sequence[RunRecord]) -> Page:
@@ -180,10 +179,17 @@ def _notes(results: Sequence[RunRecord]) -> list[str]:
             "rate would fare worse."
         )
     stretched_s = [each.summary["window_s"] for each in results]
-    if max(stretched_s) > _NOTABLY_LONGER * summary.get("arrival_window_s", math.inf):
+    if max(stretched_s) > summary.get("arrival_window_s", math.inf):
         notes.append(
             f"The replies took longer than the {duration(summary['arrival_window_s'])} in which the requests came, so "
             f"goodput is over the time that they took, up to {duration(max(stretched_s))}. Play a longer trace."
+        )
+    summaries = (each.summary for each in results)
+    if beyond := [each for each in summaries if each[_GOODPUT] > each.get("peak_tokens_per_s", math.inf)]:
+        notes.append(
+            f"Under {', '.join(each['policy'] for each in beyond)}, goodput counts so many tokens from after the last "
+            f"arrival that it is above the cluster's peak, {count(beyond[0]['peak_tokens_per_s'])} tokens/s. "
+            "Size nothing by it, and play a longer trace."
         )
     return notes + assumptions(provenance, summary["stand_in"])
 

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import os
-import re
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -16,7 +15,7 @@ from cascade import catalog, locations, storage
 from cascade.commands.reading import fields_of
 from cascade.defaults import brought_defaults
 from cascade.errors import CascadeError, CascadeWarning
-from cascade.fields import TRACE_BOUND_FIELDS
+from cascade.fields import TRACE_BOUND_FIELDS, columns_in
 from cascade.scenario import LOADING_FIELDS, Scenario, load_with_policies
 
 Function = TypeVar("Function", bound=Callable[..., None])
@@ -148,7 +147,7 @@ def scenario_from(file: Path | None, flags: dict[str, Any], vllm: str | None = N
     changes = {name: value for name, value in given(flags).items() if name not in _REPEATED}
     if texts := flags.get("trace_columns"):
         changes["trace_columns"] = unique_pairs(
-            "--trace-columns", (pair for text in texts for pair in _parse_columns(text))
+            "--trace-columns", (pair for text in texts for pair in columns_in(text))
         )
     columns = changes.get("trace_columns", {})
     changes |= {name: _parse_traces(flags[name], columns) for name in ("trace", "paper_traces") if flags.get(name)}
@@ -209,16 +208,6 @@ def _class_and_trace(text: str) -> tuple[str | None, str]:
         return None, text
     found = (pair for pair in [(None, text), *splits] if os.path.exists(storage.expanded(pair[1])))  # noqa: PTH110
     return next(found, splits[-1])
-
-
-def _parse_columns(text: str) -> list[tuple[str, Any]]:
-    """`ROLE=NAME`, several with commas between them; or the field's own YAML or JSON."""
-    if text.startswith("{") and isinstance(parsed := storage.parse_yaml(text), dict):
-        return list(parsed.items())
-    pairs = [pair.partition("=") for pair in re.split(r",\s*(?=\w+=)", text)]
-    if not all(has_equals for _, has_equals, _ in pairs):
-        raise CascadeError(f"Cannot read --trace-columns {text!r}. Write ROLE=NAME, as in input=n_in.")
-    return [(role.strip(), name.strip()) for role, _, name in pairs]
 
 
 def _parse_slo(text: str, flag: str) -> list[tuple[str, Any]]:

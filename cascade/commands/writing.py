@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from cascade import catalog, storage
+from cascade import catalog
 from cascade.commands.add_ons import (
     BOTH,
     CASCADE,
@@ -28,7 +28,7 @@ from cascade.errors import printable
 from cascade.models.sources import load_model
 from cascade.profiles.deployment import Deployment, deploy, load_profile
 from cascade.profiles.server import ServerProfile
-from cascade.scenario import Scenario
+from cascade.scenario import Scenario, with_absolute_paths
 from cascade.traces.trace import DEFAULT_CLASS
 
 _QUANTIZATIONS = {"fp8": "fp8", "mxfp4": "mxfp4", "nvfp4": "modelopt_fp4", "int4": "awq"}
@@ -77,9 +77,9 @@ def launch(scenario: Scenario, slo: Slos) -> Launch:
 
 def _shadow_script(scenario: Scenario, deployment: Deployment, slo: Slos, *, is_stock: bool) -> str:
     """With the config in a file, since only a file is reloaded."""
+    paths = with_absolute_paths({"model": scenario.model, "hardware": scenario.hardware})
+    scenario = scenario.model_copy(update=paths)  # each server has a folder of its own
     config = {"mode": "shadow", "request_log": _REQUEST_LOG, **_hook_config(scenario, deployment, slo)}
-    if config["hardware"] not in catalog.hardware_names():  # each server has a folder of its own
-        config["hardware"] = str(storage.expanded(config["hardware"]).absolute())
     lines = yaml.safe_dump(config, sort_keys=False, default_flow_style=None, allow_unicode=True).splitlines()
     writing = shlex.join(["printf", r"%s\n", *lines])
     warning = "# In shadow mode vLLM schedules as stock, and at this size that may miss the targets."

@@ -14,7 +14,7 @@ from cascade import catalog
 from cascade.backends.experiment import Experiment, assemble
 from cascade.charts import tables
 from cascade.charts.capacity_table import page_of_capacity
-from cascade.charts.labels import as_derived
+from cascade.charts.labels import with_held_origins
 from cascade.errors import CascadeError, CascadeWarning, unknown_name, without_own_frames
 from cascade.profiles.deployment import deploy
 from cascade.result import ANSWERS, CAVEATS, LATENCIES, CapacityRecord, Find, RuleName, Thresholds
@@ -123,7 +123,7 @@ def capacity(
     caveats = _distinct_caveats(deciding)
     warn_of_caveats(caveats)
     provenance = {**deciding[0].provenance, **{key: deciding[0].summary[key] for key in ("trace", "stand_in")}}
-    provenance = provenance if scenario.fallback_slo else as_derived(provenance)
+    provenance = with_held_origins(provenance, scenario)
     played = {key: deciding[0].summary.get(key) for key in ("requests", "sessions", "window_s", "arrival_window_s")}
     provenance["played"] = played | {"load": deciding[0].scenario.load}
     provenance |= {key: message for caveat in reversed(caveats) for key, message in caveat.items()}

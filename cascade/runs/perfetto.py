@@ -60,13 +60,18 @@ def export(result: RunRecord, path: storage.PathLike, start_s: float, end_s: flo
     storage.write_atomically(path, json.dumps(trace, separators=(",", ":")).encode())
 
 
+def _steps_thread(instance: int, stretches: pl.DataFrame, requests: pl.DataFrame) -> int:
+    """Perfetto takes thread 0 for the one with its process's number, which may be a request's."""
+    return _STEPS if stretches.filter(instance=instance, request=instance).is_empty() else len(requests) + 1
+
+
 def _names(stretches: pl.DataFrame, requests: pl.DataFrame, is_stand_in: bool, scenario: Scenario) -> Iterator[Entry]:
     def name(kind: str, instance: int, thread: int, text: str) -> Entry:
         return {"ph": "M", "name": f"{kind}_name", "pid": instance + 1, "tid": thread, "args": {"name": text}}
 
     for instance in stretches["instance"].unique().sort():
         yield name("process", instance, _STEPS, f"{_place(instance, scenario)}{' (synthetic traffic)' * is_stand_in}")
-        yield name("thread", instance, _STEPS, "steps with a prefill")
+        yield name("thread", instance, _steps_thread(instance, stretches, requests), "steps with a prefill")
     for index, instance in stretches.select("request", "instance").unique(maintain_order=True).iter_rows():
         cause = requests["cause"][index]
         yield name("thread", instance, index + 1, f"request {index}{f', missed: {cause}' * bool(cause)}")
@@ -94,8 +99,11 @@ def _slices(stretches: pl.DataFrame, steps: pl.DataFrame, requests: pl.DataFrame
             "args": details | {"cut_off_by_the_window": True} if row["is_cut"] else details,
         }
 
+    threads = {instance: _steps_thread(instance, stretches, requests) for instance in steps["instance"].unique()}
     for row in steps.iter_rows(named=True):
-        yield entry(row, _STEPS, "step", {key: row[key] for key in ("decodes", "prefill_tokens", "requests")})
+        yield entry(
+            row, threads[row["instance"]], "step", {key: row[key] for key in ("decodes", "prefill_tokens", "requests")}
+        )
     details = requests.select(_SHOWN)[stretches["request"]].iter_rows(named=True)
     for row, about in zip(stretches.iter_rows(named=True), details, strict=True):
         yield entry(row, row["request"] + 1, row["state"], about)

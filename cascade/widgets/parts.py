@@ -74,7 +74,7 @@ def number(label: str, text: str) -> float | None:
 def with_box(slider: Any, *, stretches: bool = False) -> Any:
     """The slider beside a box for its value, since its own readout takes 16,384 for 16.
 
-    If it `stretches`, a value beyond its end moves that end. Anything else that it cannot take is undone.
+    If it `stretches`, a positive value beyond its end moves that end. The box then shows the value in effect.
     """
     box = ipywidgets.Text(continuous_update=False, layout={"width": "6.5em", "flex": "none"})
     slider.readout, slider.layout.width, slider.layout.flex = False, "auto", "1"

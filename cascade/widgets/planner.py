@@ -1,5 +1,6 @@
 """A plan, with controls for the traffic, the targets and the prices."""
 
+import contextlib
 from collections.abc import Mapping
 
 import ipywidgets
@@ -29,10 +30,9 @@ class Planner(Panel):
     def __init__(self, scenario: Scenario, gpu_hour_price: Mapping[str, float]) -> None:
         self._base, self._background = scenario, Background()
         self._plan: Plan | None = None
-        self._load_field = next((name for name in LOAD_FIELDS if getattr(scenario, name)), "load")
         slo, name = scenario.slo.get("default", Slo()), scenario.trace if isinstance(scenario.trace, str) else ""
         numbers = {
-            "load": (self._load_field.capitalize(), getattr(scenario, self._load_field) or 1),
+            "load": (_load_field(scenario).capitalize(), getattr(scenario, _load_field(scenario)) or 1),
             "ttft_s": ("TTFT target, s", slo.ttft_s),
             "tpot_s": ("TPOT target, s", slo.tpot_s),
             "headroom": ("Headroom, %", 15),
@@ -51,7 +51,7 @@ class Planner(Panel):
             },
             "one_down": ipywidgets.Checkbox(description="One down", style=LABEL),
         }
-        self._is_on_own_trace = True
+        self._pace = numbers["load"]
         on_change({"trace": self.controls["trace"]}, self._follow_trace)
         on_change(self.controls, self._mark_stale)
         boxes, button = grid(self.controls.values(), 26), ipywidgets.Button(description="Plan", button_style="primary")
@@ -88,7 +88,7 @@ class Planner(Panel):
 
         base = on_trace(self._base, values["trace"].strip() or self._base.trace)
         slo = {**base.slo, "default": {key: number_in(key) for key in ("ttft_s", "tpot_s")}}
-        pace = {self._load_field if base is self._base else "load": number_in("load")}
+        pace = {_load_field(base): number_in("load")}
         scenario = base.replace(model=values["model"].strip() or base.model, slo=slo, **pace)
         if not (prices := {gpu: price for gpu in self._gpus if (price := number_in(gpu)) is not None}):
             raise CascadeError("Give a price to at least one GPU.")
@@ -103,11 +103,19 @@ class Planner(Panel):
 
     def _follow_trace(self) -> None:
         """Another trace starts at its own rate."""
-        is_own = self.controls["trace"].value.strip() in ("", self._base.trace)
-        if is_own != self._is_on_own_trace:
-            field, box = self._load_field if is_own else "load", self.controls["load"]
-            box.description, box.value = field.capitalize(), f"{(is_own and getattr(self._base, field)) or 1:g}"
-        self._is_on_own_trace = is_own
+        with contextlib.suppress(CascadeError):  # it may be half typed
+            base = on_trace(self._base, self.controls["trace"].value.strip() or self._base.trace)
+            pace = _load_field(base).capitalize(), getattr(base, _load_field(base)) or 1
+            if pace != self._pace:
+                self._pace, self.controls["load"].description, self.controls["load"].value = (
+                    pace,
+                    pace[0],
+                    f"{pace[1]:g}",
+                )
 
     def _mark_stale(self) -> None:
         self._status.value = paragraph(_STALE, "font-weight:600") * (self._plan is not None)
+
+
+def _load_field(scenario: Scenario) -> str:
+    return next((name for name in LOAD_FIELDS if getattr(scenario, name)), "load")

@@ -10,6 +10,7 @@ from typing import Any
 import ipywidgets
 
 from cascade import catalog, storage
+from cascade.charts.labels import with_held_origins
 from cascade.commands.reading import fields_of
 from cascade.errors import CascadeError
 from cascade.fields import LOAD_FIELDS, TRACE_BOUND_FIELDS
@@ -22,12 +23,21 @@ from cascade.widgets import what_if_fields as fields
 from cascade.widgets.parts import LABEL, grid, on_change, paragraph, with_box
 from cascade.widgets.what_if_fields import DEPENDENTS, FOLDS, SLIDERS
 from cascade.widgets.what_if_targets import Targets
-from cascade.workload import on_trace
+from cascade.workload import dropped_fields, on_trace
 
 _UPLOADS = Path("uploads")
 _OF_CLIENTS = ("timeout_s", "retries")
 # What a vLLM command says nothing about.
-_NOT_THE_SERVERS = {"trace", *TRACE_BOUND_FIELDS, *_OF_CLIENTS, "paper_traces", "seed", "slo", "fallback_slo"}
+_NOT_THE_SERVERS = {
+    "trace",
+    *TRACE_BOUND_FIELDS,
+    *_OF_CLIENTS,
+    "paper_traces",
+    "seed",
+    "backend",
+    "slo",
+    "fallback_slo",
+}
 _COMMAND_HINT = "Paste a vllm serve line and click elsewhere. It sets the controls for one server."
 
 
@@ -36,7 +46,7 @@ class Controls:
         self._base, self._react, self._is_quiet = base, react, False
         self._deployed = base  # gives the fields of a deployment that have no control
         self._mistakes: dict[str, CascadeError] = {}  # in the command, or in saving an upload
-        self._fields, self._ticks, self._was_a_file = fields.new_controls(), dict[str, Any](), False
+        self._fields, self._ticks = fields.new_controls(), dict[str, Any]()
         self._trace: Any = base.trace
         self._inputs = {
             "file": fields.text_box("or your file", "its path"),
@@ -94,7 +104,7 @@ class Controls:
         """Show what the blanks came to, a pair of boxes for each class, and any policy registered since."""
         for name, text in fields.in_effect(result, deployment).items():
             self._fields[name].placeholder = text
-        self._targets.learn_from(result.provenance)
+        self._targets.learn_from(with_held_origins(result.provenance, self._base))
         self._add_policies(catalog.policy_names, ())
 
     def _laid_out(self) -> Any:
@@ -139,16 +149,16 @@ class Controls:
             fields.set_from(scenario, name, self._fields[name])
 
     def _follow_trace(self) -> None:
-        """A new trace is played whole and at its own rate. From one typed file to the next, all is kept."""
         file = self._inputs["file"].value.strip().strip("\"'")
         self._fields["trace"].disabled = bool(file)
         trace = (file if catalog.is_path(file) or file in catalog.all_trace_names() else f"./{file}") if file else None
         before, self._trace = self._trace, trace or self._fields["trace"].value
         self._mistakes.pop("upload", None)
         with self._as_one_change():
-            if self._trace != before and not (file and self._was_a_file):
-                self._set(on_trace(self._base, self._trace), self._fields.keys() & TRACE_BOUND_FIELDS)
-            self._was_a_file = bool(file)
+            if self._trace != before:
+                names = TRACE_BOUND_FIELDS if self._trace == self._base.trace else dropped_fields(before, self._trace)
+                usual = self._base if self._trace == self._base.trace else Scenario()
+                self._set(usual, self._fields.keys() & names)
 
     def _keep_upload(self) -> None:
         """As a file, so that an export can name it. No other file is overwritten."""
@@ -169,14 +179,20 @@ class Controls:
         with self._as_one_change(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
-                self._deployed = Scenario(**hardware | fields_of(command, hardware)) if command else self._base
+                self._deploy(Scenario(**hardware | fields_of(command, hardware)) if command else self._base)
             except CascadeError as error:
                 self._mistakes["vllm"] = error
-            else:
-                self._set(self._deployed, (name for name in self._fields if name not in _NOT_THE_SERVERS))
-                if command:
-                    self._ticks[self._deployed.policy].value = True
             self._ignored.value = "".join(paragraph(str(each.message), "font-size:smaller") for each in caught)
+
+    def _deploy(self, deployed: Scenario) -> None:
+        """The first command sets every control. An edit of it, or its removal, sets only those that it changes."""
+        before, self._deployed = self._deployed, deployed
+        is_first, names = before is self._base and deployed is not self._base, self._fields.keys() - _NOT_THE_SERVERS
+        then, now = (_chosen(each, names) for each in (before, deployed))
+        changed = {name for name in names if is_first or then.get(name) != now.get(name)}
+        self._set(deployed, changed - ({"hardware"} if deployed is self._base else set()))
+        if deployed is not self._base and deployed.policy in self._ticks:
+            self._ticks[deployed.policy].value = True
 
     def _pace_by(self, field: str) -> None:
         """The last of load, qps and concurrency to be set replaces the others."""

@@ -1,35 +1,18 @@
 """A what-if's run as a command and as a scenario file, which both work from any folder."""
 
 import json
-import os
 import shlex
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from cascade import catalog, storage
+from cascade import catalog
 from cascade.defaults import BRINGERS
-from cascade.scenario import Scenario, as_yaml, scenario_fields, stored_fields
+from cascade.scenario import Scenario, as_yaml, scenario_fields, stored_fields, with_absolute_paths
 from cascade.traces.trace import Trace
-
-
-def _with_absolute_paths(fields: Mapping[str, Any]) -> dict[str, Any]:
-    def absolute(value: Any, names: Sequence[str]) -> Any:
-        if isinstance(value, Mapping):
-            return {key: absolute(part, names) for key, part in value.items()}
-        if isinstance(value, list | tuple):
-            return [absolute(part, names) for part in value]
-        is_path = isinstance(value, str) and value not in names and catalog.is_path(value)
-        return os.path.abspath(storage.expanded(value)) if is_path else value  # noqa: PTH100
-
-    traces, gpus, model = catalog.all_trace_names(), catalog.hardware_names(), fields.get("model", "")
-    names = {"trace": traces, "paper_traces": traces, "hardware": gpus, "prefill_hardware": gpus}
-    names["model"] = [model] if catalog.is_hub_id(model) else catalog.model_names()
-    return {name: absolute(value, names[name]) if name in names else value for name, value in fields.items()}
 
 
 def as_command(scenario: Scenario, policies: Sequence[str]) -> str:
     """The trace is always named, since without it the command starts from the example's load."""
-    fields, words = _with_absolute_paths(scenario_fields(scenario)), ["cascade", "run"]
+    fields, words = with_absolute_paths(scenario_fields(scenario)), ["cascade", "run"]
     bringers = {name: fields[name] for name in BRINGERS & scenario.model_fields_set}
     usual = scenario_fields(Scenario())
     defaults = scenario_fields(Scenario(**bringers)) | {"trace": None, **{name: usual[name] for name in bringers}}
@@ -42,7 +25,7 @@ def as_command(scenario: Scenario, policies: Sequence[str]) -> str:
 
 
 def as_file(scenario: Scenario, policies: Sequence[str]) -> str:
-    fields = _with_absolute_paths(stored_fields(scenario))
+    fields = with_absolute_paths(stored_fields(scenario))
     return as_yaml({"policies": list(policies), **{name: fields[name] for name in fields if name != "policy"}})
 
 

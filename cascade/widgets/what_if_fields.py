@@ -1,5 +1,6 @@
 """The what-if's controls for a scenario's fields: what each looks like, where it sits, and how it is read and set."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, get_args
 
@@ -7,7 +8,7 @@ import ipywidgets
 
 from cascade import catalog
 from cascade.charts.labels import rate
-from cascade.fields import Arrivals, KvDtype, LocalPrefill, Preset, Weights
+from cascade.fields import Arrivals, KvDtype, LocalPrefill, Preset, TimeUnit, Weights, columns_in
 from cascade.profiles.deployment import Deployment
 from cascade.runs.one_request import nvme_speed
 from cascade.runs.simulation import Result
@@ -21,6 +22,7 @@ _UNSET = "the policy's"  # in a menu, which takes None for no choice at all
 _MENUS: dict[str, tuple[str, Sequence[Any]]] = {
     "trace": ("Trace", [*catalog.trace_names(), catalog.AGENTIC]),
     "arrivals": ("Arrivals", get_args(Arrivals)),
+    "trace_time_unit": ("Log's time unit", (_UNSET, *get_args(TimeUnit))),
     "model": ("Model", [*catalog.model_names(), *catalog.model_ids()]),
     "hardware": ("Hardware", catalog.hardware_names()),
     "preset": ("Defaults", get_args(Preset)),
@@ -37,6 +39,7 @@ _MENUS: dict[str, tuple[str, Sequence[Any]]] = {
     "prefill_tensor_parallel": ("Prefill TP", (_UNSET, 1, 2, 4, 8)),
 }
 _UNSET_LABELS = {
+    "trace_time_unit": "inferred",
     **dict.fromkeys(("weights", "kv_dtype"), "default"),
     **dict.fromkeys(("prefill_hardware", "prefill_tensor_parallel"), "the decode pool's"),
 }
@@ -62,13 +65,13 @@ _BOXES = {
     "kv_transfer_gb_per_s": "Hand-off, GB/s",
     "prefill_chunk_size": "Prefill chunk",
 }
-_TEXTS = {"trace_model": "Log's model"}
+_TEXTS = {"trace_model": "Log's model", "trace_columns": "Log's columns"}
 SLIDERS = ("instances", "prefill_instances", "load")
 
 FOLDS = {
     "Traffic": (
         *("start_s", "duration_s", "warmup_s", "qps", "concurrency", "run_s", "max_gap_s"),
-        *("timeout_s", "retries", "trace_model"),
+        *("timeout_s", "retries", "trace_model", "trace_columns", "trace_time_unit"),
     ),
     "Engine": (
         *("tensor_parallel", "attention_dp", "expert_parallel", "weights", "kv_dtype", "max_model_len"),
@@ -128,7 +131,8 @@ def read(name: str, control: Any) -> Any:
     if name == "load":
         return float(f"{control.value:.10g}")  # a slider's steps add up with rounding errors
     if name in _TEXTS:
-        return control.value.strip() or None
+        text = control.value.strip()
+        return (dict(columns_in(text)) if name == "trace_columns" else text) if text else None
     return None if control.value == _UNSET else control.value
 
 
@@ -136,7 +140,9 @@ def set_from(scenario: Scenario, name: str, control: Any) -> None:
     """A menu or a slider grows to hold the scenario's value."""
     value = getattr(scenario, name)
     is_chosen = name in scenario.model_fields_set and (value or value != Scenario.model_fields[name].default)
-    if name in _BOXES or name in _TEXTS:
+    if name == "trace_columns":
+        control.value = json.dumps(dict(value)) if value else ""
+    elif name in _BOXES or name in _TEXTS:
         control.value = "" if not is_chosen or value is None else value if name in _TEXTS else as_text(value)
     elif name in _MENUS:
         choices = [choice for _, choice in control.options]
@@ -165,6 +171,7 @@ def in_effect(result: Result, deployment: Deployment) -> dict[str, str]:
     return {
         "qps": rate(summary["requests"] / summary["arrival_window_s"]),
         "duration_s": f"all, {max(0, provenance['trace_duration_s'] - scenario.start_s):,.0f}",
+        "trace_columns": "inferred, or input=NAME, …",
         "run_s": "until they end",
         "trace_model": "the only one",
         **dict.fromkeys(("start_s", "warmup_s"), "0"),

@@ -47,17 +47,17 @@ def headlines(runs: dict[str, Run], policies: tuple[str, ...], base: Scenario) -
     whole = page_of(results)
     heading = [*whole.heading, _targets(results[0], base), *filter(None, map(_falling_behind, results))]
     if PINNED in runs:
-        heading.append(_differences(results[0], next(iter(runs[PINNED].comparison.values()))))
+        heading.append(_differences(results[0], next(iter(runs[PINNED].comparison.values())), base))
     rows = [row(policy, label) for policy in policies for label in runs if policy in runs[label].comparison]
     return Page(heading, list(columns), [rows], whole.notes[1:])
 
 
 def _targets(result: Result, base: Scenario) -> str:
     is_held = any(FALLBACK in each.values() for each in result.provenance["slo_origins"].values())
-    if base.fallback_slo or not is_held:
-        return labels.targets_note(result.provenance)
-    note = labels.targets_note(labels.as_derived(result.provenance))
-    return f"{note} Derived targets are those of {Path(base.model).name} on {Path(base.hardware).name}, and stay fixed."
+    held = f" Those not given are for {Path(base.model).name} on {Path(base.hardware).name}, and stay fixed."
+    return labels.targets_note(labels.with_held_origins(result.provenance, base)) + held * (
+        is_held and not base.fallback_slo
+    )
 
 
 def _falling_behind(result: Result) -> str | None:
@@ -71,7 +71,7 @@ def _falling_behind(result: Result) -> str | None:
     return f"Under {result.scenario.policy}, violations {when}. Their commonest cause then is {cause}."
 
 
-def _differences(now: Result, then: Result) -> str:
+def _differences(now: Result, then: Result, base: Scenario) -> str:
     present, pinned = scenario_fields(now.scenario), scenario_fields(then.scenario)
     chosen = now.scenario.model_fields_set | then.scenario.model_fields_set
     changed = [
@@ -81,4 +81,4 @@ def _differences(now: Result, then: Result) -> str:
     ]
     sentence = f"The pinned run had {', '.join(changed) or 'the same settings'}."
     has_other_targets: bool = now.provenance["slo"] != then.provenance["slo"]
-    return sentence + f" Its {labels.targets_note(then.provenance)}" * has_other_targets
+    return sentence + f" Its {labels.targets_note(labels.with_held_origins(then.provenance, base))}" * has_other_targets

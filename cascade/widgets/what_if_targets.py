@@ -18,7 +18,7 @@ _ORIGINS = {
     GIVEN: "given",
     FROM_TRACE: "the trace's",
     FROM_PAPER: "the paper's",
-    FALLBACK: "derived",
+    FALLBACK: "fallback",
     DERIVED: "derived",
 }
 

@@ -99,6 +99,15 @@ def test_what_is_no_request(blocked, request_):
         blocked.explain(request_)
 
 
+def test_perfetto_cannot_take_an_instances_steps_for_a_requests_track(play, tmp_path):
+    play((0, 3000, 9)).save_perfetto(tmp_path / "start.json", 0, 9)
+    slices = [each for each in json.loads((tmp_path / "start.json").read_text())["traceEvents"] if each["ph"] == "X"]
+    steps, others = (
+        {each["tid"] or each["pid"] for each in slices if (each["name"] == "step") == side} for side in (1, 0)
+    )
+    assert (len(steps), len(others), steps & others) == (1, 1, set())
+
+
 def test_a_perfetto_window_holds_every_request_in_it_with_no_overlaps(tmp_path):
     result = cascade.simulate(CROWDED)
     result.save_perfetto(tmp_path / "window.json", 100, 110)

@@ -18,7 +18,7 @@ from cascade.backends.experiment import prepare
 from cascade.cli.app import app
 from cascade.traces import reading
 from cascade.traces.describing import hit_rate_by_cache_size
-from cascade.widgets.what_if_controls import as_command
+from cascade.widgets.what_if_exports import as_command
 
 CLASSES = list(catalog.shipped("paper")["classes"])
 
@@ -144,7 +144,7 @@ def test_a_sweep_tells_apart_all_that_changes_the_requests(saved, empty_cache):
     traces = [whole, whole.window(0, 36), whole.sample(0.1), {"a": path, "b": path}, {"a": path, "b": whole}]
     assert cascade.sweep(base, trace=traces)["requests"].to_list() == [120, 60, 12, 240, 240]
     assert cascade.sweep(base.replace(sample=0.2), seed=[0, 1])["offered_tokens_per_s"].n_unique() == 2
-    assert cascade.sweep(base, trace_time_unit=["s", "ms"])["window_s"].to_list() == [72, 0.072]
+    assert cascade.sweep(base, trace_time_unit=["s", "ms"])["arrival_window_s"].to_list() == [72, 0.072]
     saved(conversations(10), "a.jsonl")
     assert cascade.sweep(base, trace=[traces[3]])["requests"].to_list() == [80]
 

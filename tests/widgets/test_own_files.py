@@ -49,10 +49,26 @@ def test_targets_on_a_file_outlast_a_change_of_hardware_and_a_typed_one_a_change
     what_if = WhatIf(DEMO, ["fcfs"])
     targets = shown(what_if, file="log.csv").provenance["slo"]
     assert shown(what_if, hardware="h200").provenance["slo"] == targets
-    assert "Derived targets are those of qwen2.5-72b-mha on gb200" in text_of(what_if)
+    assert "Those not given are for qwen2.5-72b-mha on gb200" in text_of(what_if)
     assert what_if.controls["default ttft_s"].placeholder == f"{targets['default']['ttft_s']:.3g}, derived"
     Path("other.csv").write_text(LOG)
     assert shown(what_if, **{"default ttft_s": "7"}, file="other.csv").provenance["slo"]["default"]["ttft_s"] == 7
+
+
+def test_the_papers_targets_are_called_so_on_another_model():
+    what_if = WhatIf(DEMO, ["fcfs"])
+    shown(what_if, model="Qwen/Qwen3-32B")
+    assert what_if.controls["chatbot ttft_s"].placeholder == "1.83, the paper's"
+    assert "derived" not in text_of(what_if)
+
+
+def test_a_log_that_needs_its_columns_named_can_be_played_and_the_next_is_read_alike():
+    for name in ("a.csv", "b.csv"):
+        Path(name).write_text("at,n,m\n0,9,2\n500,9,2")
+    what_if = WhatIf(DEMO, ["fcfs"])
+    shown(what_if, file="a.csv", trace_columns="arrival=at, input=n, output=m", trace_time_unit="ms", load=2)
+    summary = shown(what_if, file="b.csv").summary
+    assert (summary["trace"], summary["arrival_window_s"]) == ("b.csv", 0.5)
 
 
 def test_an_upload_is_kept_as_a_file_and_overwrites_no_other():
@@ -77,6 +93,7 @@ def test_a_pasted_command_gives_the_run_that_the_command_line_does_and_sets_the_
     assert (what_if.controls["expert_parallel"].value, what_if.controls["max_batch_size"].value) == (4, "64")
     assert "ignores these parts of the vLLM command: --odd" in text_of(what_if)
     assert shown(what_if, instances=3, chunk_size="2,048").scenario == expected.replace(instances=3, chunk_size=2048)
+    assert shown(what_if, vllm=command.replace("64", "32")).scenario.instances == 3
     shown(what_if, vllm="ls")
     assert "That is not a vLLM command" in what_if.message.value
     assert "those of the last settings that worked" in what_if.message.value
