@@ -213,9 +213,10 @@ def summarize(experiment: Experiment, table: pl.DataFrame, engine_cpu_s: float) 
 
 
 def _is_short(measured: pl.DataFrame, arrival_window_s: float) -> bool:
-    """Whether good replies could run far past it. That goes by the workload alone, so that all policies are measured alike."""
-    allowed_s = measured.select(pl.col("ttft_slo_s") + pl.col("output_tokens") * pl.col("tpot_slo_s")).to_series()
-    return _OVERHANG * arrival_window_s < (mean_of(allowed_s) or 0)
+    """Whether good tokens could come long after it. Only the workload decides, so all policies are measured alike."""
+    tokens = measured["output_tokens"].to_numpy()
+    allowed_s = measured["ttft_slo_s"].to_numpy() + tokens * measured["tpot_slo_s"].to_numpy() / 2
+    return bool(_OVERHANG * arrival_window_s < np.average(allowed_s, weights=tokens))
 
 
 def _queue_growth_per_s(experiment: Experiment, measured: pl.DataFrame) -> float:
