@@ -2,10 +2,12 @@
 
 import difflib
 import functools
+import inspect
 import traceback
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import ParamSpec, TypeVar
 
 Arguments = ParamSpec("Arguments")
@@ -51,9 +53,19 @@ def users_frames(whole: TracebackType | None) -> TracebackType | None:
         steps.append(whole)
         whole = whole.tb_next
     for step in reversed(steps):
-        if str(step.tb_frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_USERS:
+        if _is_users(step.tb_frame):
             kept = TracebackType(kept, step.tb_frame, step.tb_lasti, step.tb_lineno)
     return kept
+
+
+def warn_at_users_line(message: str) -> None:
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    level = next((level for level, frame in enumerate(frames, 1) if _is_users(frame)), 2)
+    warnings.warn(message, CascadeWarning, stacklevel=level)
+
+
+def _is_users(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_USERS
 
 
 def without_own_frames(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:

@@ -11,6 +11,7 @@ from cascade.charts.labels import (
     percent,
     prefill_pool_lines,
     rate,
+    ratio,
     rule_sentence,
     settings_label,
     sized_cluster,
@@ -42,7 +43,8 @@ def searched_workload(plan: CapacityRecord) -> str:
     if plan.find == "instances":
         return f"{name}: {traffic(played, scenario)}"
     if scenario.run_s:
-        return f"{name}: sessions for {duration(scenario.run_s)}"
+        warmup = f", of which the first {duration(scenario.warmup_s)} do not count" * bool(scenario.warmup_s)
+        return f"{name}: sessions for {duration(scenario.run_s)}{warmup}"
     about = f"{name}: {played['requests']:,} requests"
     if plan.find == "load" and played["load"] and scenario.arrivals == "open":
         own_per_s = played["requests"] / played["arrival_window_s"] / played["load"]
@@ -62,9 +64,9 @@ def page_of_capacity(plan: CapacityRecord) -> Page:
         cells = ["–" if policy.get(key) is None else show(policy[key]) for policy in policies]
         return [Row(label, cells)] if key == name or set(cells) != {"–"} else []
 
-    def span(label: str, *ends: str) -> list[Row]:
-        pairs = [[policy[f"{name}_{end}"] for end in ends] for policy in policies]
-        cells = ["–" if None in pair else " to ".join(map(form, pair)) for pair in pairs]
+    def span(label: str, *ends: str, key: str = name, show: Callable[[Any], str] = form) -> list[Row]:
+        pairs = [[policy[f"{key}_{end}"] for end in ends] for policy in policies]
+        cells = ["–" if None in pair else " to ".join(map(show, pair)) for pair in pairs]
         return [Row(label, cells)] if set(cells) != {"–"} else []
 
     def setting(key: str) -> Row:
@@ -80,7 +82,11 @@ def page_of_capacity(plan: CapacityRecord) -> Page:
             ),
             *span("  95% interval", "low", "high"),
             *row("  requests a second", "qps", "{:,.1f}".format),
-            *row("  limited by", "limited_by", str),
+            *row("  then limited by", "limited_by", str),
+        ],
+        [
+            *row(f"Against {policies[0]['policy']}", "ratio_to_first", ratio),
+            *span("  95% interval", "low", "high", key="ratio_to_first", show=ratio),
         ],
         [
             *row("Bound on any policy", "bound", form),
@@ -132,6 +138,10 @@ def _notes(plan: CapacityRecord) -> list[str]:
         notes.append(
             "The answer is for the trace as recorded. Its interval comes from resamples; more seeds sharpen it."
         )
+    elif plan.find != "load" and plan.table["seeds"].to_numpy().max() > 1:
+        notes.append("The answer is the worst seed's. The intervals and the ratios are of the mean over the seeds.")
+    if fewest := plan.provenance.get("too_few_to_resample"):
+        notes.append(f"There is no interval, because a trace of fewer than {fewest} sessions cannot be resampled.")
     if "load_is_qps" in plan.provenance:
         notes.append("The trace has no start times, so they are drawn, and a load of 1 is one request a second.")
     if plan.scenario.prefill_pool.hardware != plan.scenario.hardware and plan.table["cost"].is_not_null().any():

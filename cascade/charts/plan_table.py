@@ -21,7 +21,7 @@ from cascade.errors import printable
 from cascade.result import ATTAINMENT, BIN_ATTAINMENT, HOURS_A_MONTH, LATENCIES, PlanRecord, Thresholds
 from cascade.scenario import Scenario
 
-_NO_SHADOW = "# The hook is not planned for this deployment, so it has no shadow mode."
+_NO_SHADOW = "# The hook is not planned for this deployment. For shadow mode, take one that has a single pool."
 
 
 def row_names(scenarios: Sequence[Scenario]) -> list[str]:
@@ -52,16 +52,28 @@ def stress_label(plan: PlanRecord) -> str:
 def verdict(plan: PlanRecord) -> str:
     """The cheapest, and what the hook is worth."""
 
-    def price(row: dict[str, Any]) -> str:
-        gpus = f"{row['gpus']:,} GPU{'s' * (row['gpus'] > 1)} ({_gpu_names(plan.scenarios[plan.rows.index(row)])})"
-        return gpus + (f" at {count(cost)} a month" if (cost := row["cost_per_month"]) else "")
+    def price(at: int) -> str:
+        row, scenario = plan.rows[at], plan.scenarios[at]
+        gpus = f"{row['gpus']:,} GPU{'s' * (row['gpus'] > 1)} ({_gpu_names(scenario)})"
+        pools = ", disaggregated" * bool(scenario.prefill_instances)
+        return gpus + (f" at {count(cost)} a month" if (cost := row["cost_per_month"]) else "") + pools
 
-    stock, hooked = (next((row for row in plan.rows if row["is_stock"] == side), None) for side in (True, False))
-    if not (stock and hooked):
-        return f"The cheapest is {price(plan.rows[0])}, with {_scheduler(plan.scenarios[0])}."
-    saved = 1 - (hooked["cost_per_month"] or hooked["gpus"]) / (stock["cost_per_month"] or stock["gpus"])
-    worth = f"The hook saves {saved:.0%}." if saved > 0 else "The hook saves nothing here."
-    return f"Stock vLLM needs {price(stock)}, and Cascade {price(hooked)}. {worth}"
+    def cheapest(*, is_stock: bool, in_one_pool: bool = False) -> int | None:
+        places = (at for at, row in enumerate(plan.rows) if row["is_stock"] == is_stock)
+        return next((at for at in places if not (in_one_pool and plan.scenarios[at].prefill_instances)), None)
+
+    stock, hooked = cheapest(is_stock=True), cheapest(is_stock=False)
+    if stock is None or hooked is None:
+        return f"The cheapest is {price(0)}, with {_scheduler(plan.scenarios[0])}."
+    stock_cost, hooked_cost = (plan.rows[at]["cost_per_month"] or plan.rows[at]["gpus"] for at in (stock, hooked))
+    worth = (
+        f"The hook saves {1 - hooked_cost / stock_cost:.0%}."
+        if hooked_cost < stock_cost
+        else "The hook saves nothing here."
+    )
+    together = cheapest(is_stock=True, in_one_pool=True)
+    like_for_like = "" if together is None or together == stock else f". In one pool it needs {price(together)}"
+    return f"Stock vLLM needs {price(stock)}{like_for_like}, and Cascade {price(hooked)}. {worth}"
 
 
 def page_of_plan(plan: PlanRecord) -> Page:
@@ -89,6 +101,7 @@ def page_of_plan(plan: PlanRecord) -> Page:
             *of_scenarios("Instances", pool),
             *of_scenarios("  and to prefill", lambda one: one.prefill_instances and pool(one.prefill_pool)),
             *of_scenarios("Chunk size", chunks),
+            *of_scenarios("  to decode", lambda one: one.prefill_instances and count(one.chunk_size)),
             *of_scenarios("Batch size", lambda one: count(one.max_batch_size)),
             *of_scenarios("Router", lambda one: one.prefill_pool.instances * one.attention_dp > 1 and one.router),
             *of_scenarios("DRAM a node, GB", lambda one: one.dram_gb and count(one.dram_gb)),

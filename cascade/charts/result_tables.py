@@ -176,7 +176,7 @@ def _notes(results: Sequence[RunRecord]) -> list[str]:
     if growing := [each.summary["policy"] for each in results if each.summary.get("queue_growth_per_s")]:
         notes.append(
             f"Under {', '.join(growing)}, the queue is still growing when the trace ends, so longer traffic at this "
-            "rate would fare worse."
+            "rate would fare worse. Add instances, or let `cascade plan` size the cluster."
         )
     stretched_s = [each.summary["window_s"] for each in results]
     if max(stretched_s) > summary.get("arrival_window_s", math.inf):

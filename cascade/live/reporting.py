@@ -27,6 +27,7 @@ _DOUBT = (
     "short log, a cache that was warm before it began, and a load so near the limit that a little speed matters."
 )
 _FEWEST_REQUESTS = 50
+_WRONG_PROFILE = 2  # a ratio of step times
 _TRACE_COLUMNS = ("input_tokens", "output_tokens", "class", "session", "hash_ids", "block_size")
 _SIZES = ("chunk_size", "max_batch_size", "block_size", "max_model_len", "async_scheduling", "prefix_caching")
 _LAYOUT = ("tensor_parallel", "attention_dp", "expert_parallel")
@@ -77,11 +78,16 @@ class Report:
         verdicts = [
             f"Simulated{at_load}, the traffic of mode {row['mode']} is {row['stock_late_rate']:.1%} late or lost "
             f"under stock vLLM, and {row['policy_late_rate']:.1%} under {self.policy}."
+            + f" But {row['measured_late_rate']:.1%} was measured, so do not rely on this."
+            * _is_far_off(row)
             for row in wholes
             if row["stock_late_rate"] is not None
         ]
         return Page(
-            [f"{self.span_s:,.0f} s of requests, each against the TTFT target that it had", *verdicts],
+            [
+                f"{self.span_s:,.0f} s of requests, each against the TTFT target that it had. TPOT is not judged.",
+                *verdicts,
+            ],
             [f"{row['mode']}: {row['class'] or 'all'}" for row in rows],
             [
                 [line("Requests", "requests", "{:,}")],
@@ -201,6 +207,10 @@ def _figures(table: pl.DataFrame) -> dict[str, Any]:
     return table.select(**figures).row(0, named=True)
 
 
+def _is_far_off(row: dict[str, Any]) -> bool:
+    return bool(abs(row["measured_late_rate"] - row["as_run_late_rate"]) > TOLERATED_GAP)
+
+
 def _notes(
     table: pl.DataFrame, rows: list[dict[str, Any]], config: Config, ratio: float | None, tiers: dict[str, float]
 ) -> Iterator[str]:
@@ -208,11 +218,13 @@ def _notes(
         measured, simulated = row["measured_late_rate"], row["as_run_late_rate"]
         if row["class"] is None and measured is not None:
             check = f"Mode {row['mode']} was {measured:.1%} late or lost, and {simulated:.1%} in its own simulation."
-            yield check if abs(measured - simulated) <= TOLERATED_GAP else f"{check} {_DOUBT}"
+            yield f"{check} {_DOUBT}" if _is_far_off(row) else check
     if ratio is None:
         yield "There were too few prefills to check the profile's step times, so the simulations take them as they are."
     else:
         yield f"Steps with a prefill took {ratio:.2f}× as long as the profile says. The simulations allow for that."
+        if not 1 / _WRONG_PROFILE <= ratio <= _WRONG_PROFILE:
+            yield "That is far off. Run `cascade live calibrate`, and name its profile as hardware."
     if len(table) < _FEWEST_REQUESTS:
         yield f"With fewer than {_FEWEST_REQUESTS} requests, these shares say little."
     if cut_short := int((table["ending"] != "finished").sum()):

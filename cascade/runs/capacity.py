@@ -3,7 +3,6 @@
 import math
 import re
 import statistics
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, get_args
 
@@ -15,7 +14,7 @@ from cascade.backends.experiment import Experiment, assemble
 from cascade.charts import tables
 from cascade.charts.capacity_table import page_of_capacity
 from cascade.charts.labels import with_held_origins
-from cascade.errors import CascadeError, CascadeWarning, unknown_name, without_own_frames
+from cascade.errors import CascadeError, unknown_name, warn_at_users_line, without_own_frames
 from cascade.profiles.deployment import deploy
 from cascade.result import ANSWERS, CAVEATS, LATENCIES, CapacityRecord, Find, RuleName, Thresholds
 from cascade.runs.capacity_problems import doubts, fails_service_rule, too_small_to_decide, why_none
@@ -105,6 +104,7 @@ def capacity(
     rows = [
         _row(question, each, run, gpu_hour_price, are_resamples)
         | {"settings": settings_of(run.scenario) if tune else None}
+        | _against_first(each, found[names[0]], find, are_resamples=are_resamples)
         | _against_bound(answered[name], question)
         | ({"with_oracle_eviction": foreseen[name]} if oracle else {})
         for (name, each), run in zip(found.items(), deciding, strict=True)
@@ -128,10 +128,11 @@ def capacity(
     provenance["played"] = played | {"load": deciding[0].scenario.load}
     provenance |= {key: message for caveat in reversed(caveats) for key, message in caveat.items()}
     remarks = {"load_is_qps": question.is_by_qps, "resampled": are_resamples, "held": held * tune}
+    remarks["too_few_to_resample"] = len(draws) < seeds and _FEWEST_TO_RESAMPLE
     remarks["fails_service_rule"] = rule == "fair" and fails_service_rule(deciding)
     provenance |= {key: remark for key, remark in remarks.items() if remark}
     if "fails_service_rule" in provenance:
-        warnings.warn(provenance["fails_service_rule"], CascadeWarning, stacklevel=2)
+        warn_at_users_line(provenance["fails_service_rule"])
     table = pl.DataFrame(rows, infer_schema_length=None).cast({"limited_by": pl.String, "problem": pl.String})
     return Capacity(scenario, find, thresholds, table, pl.DataFrame(runs, infer_schema_length=None), provenance, rule)
 
@@ -221,6 +222,24 @@ def _over_seeds(values: Sequence[float | None], find: Find) -> float | None:
     if not (known := [value for value in values if value]) or len(known) < len(values):
         return None
     return {"load": statistics.fmean(known), "concurrency": int(min(known)), "instances": math.ceil(max(known))}[find]
+
+
+def _against_first(
+    by_seed: list[Trials], first: list[Trials], find: Find, *, are_resamples: bool
+) -> dict[str, float | None]:
+    """Paired by seed, which takes out the luck that both policies share."""
+
+    def answers(searches: list[Trials]) -> dict[int, float | None]:
+        return {next(iter(trials.values())).scenario.seed: bracket(trials, find)[0] for trials in searches}
+
+    own, others = answers(by_seed), answers(first)
+    ratios = [value / other for seed, value in own.items() if value and (other := others.get(seed))]
+    ends: tuple[float | None, ...] = (None, None, None)
+    if by_seed is not first and len(ratios) == len(own) == len(others):
+        precision = 1 if find == "instances" else PRECISION
+        around = interval(ratios, are_resamples=are_resamples, precision=precision) if ratios[1:] else ends[1:]
+        ends = (ratios[0] if are_resamples else statistics.fmean(ratios), *around)
+    return dict(zip(("ratio_to_first", "ratio_to_first_low", "ratio_to_first_high"), ends, strict=True))
 
 
 def _against_bound(answers: list[Scenario], question: Question) -> dict[str, float | None]:

@@ -3,7 +3,6 @@
 import functools
 import platform
 import re
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,7 +17,7 @@ from cascade.backends.experiment import Experiment
 from cascade.backends.native import driver
 from cascade.backends.native.watchers import Watcher
 from cascade.backends.pool_metrics import summarize_pools
-from cascade.errors import CascadeWarning
+from cascade.errors import warn_at_users_line
 from cascade.profiles.deployment import Deployment, extrapolation
 from cascade.profiles.evidence import deployment_notes
 from cascade.progress import Progress, progress_bar
@@ -30,7 +29,7 @@ def warn_of_caveats(provenances: Iterable[dict[str, Any]]) -> None:
     """Each once, however many of the runs it bears on. Of those that differ only in their figures, the last."""
     messages = (each[caveat] for each in provenances for caveat in CAVEATS if caveat in each)
     for message in {re.sub(r"\b\d[\d,.]*", "", message): message for message in messages}.values():
-        warnings.warn(message, CascadeWarning, stacklevel=3)
+        warn_at_users_line(message)
 
 
 def run_with_progress(experiment: Experiment, *, shown: bool) -> RunRecord:

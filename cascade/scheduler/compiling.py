@@ -7,7 +7,6 @@ import math
 import numbers
 import re
 import uuid
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
@@ -19,7 +18,7 @@ from numba import types
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
 
 from cascade.compiler import IS_INTERPRETED
-from cascade.errors import CascadeError, CascadeWarning, unknown_name, users_frames
+from cascade.errors import CascadeError, unknown_name, users_frames, warn_at_users_line
 from cascade.records import PolicyState
 from cascade.scheduler import lines
 from cascade.scheduler.callbacks import Interruptible, called_back
@@ -190,7 +189,7 @@ def _compiled_if_possible(function: Callable[..., Any], name: str) -> Any:
         f"The {name} hook {described(function, line)} cannot be compiled, so it runs as plain Python, slowly. "
         f"If that is what you want, mark it with cascade.plain_python. {reason}"
     )
-    warnings.warn(message, CascadeWarning, stacklevel=2)
+    warn_at_users_line(message)
     return None
 
 

@@ -227,3 +227,18 @@ def test_a_search_stops_if_its_trace_grows(tmp_path):
 
     with pytest.raises(CascadeError, match="changed during the search"):
         carried_out(search())
+
+
+def test_the_ratio_to_the_first_policy_is_paired_by_seed():
+    """A copy of a policy differs from it on no seed, however much the seeds differ."""
+    cascade.register_policy("copy", cascade.get_policy("fcfs"))
+    scenario = cascade.Scenario(trace="coder", duration_s=100, instances=1, model="llama3-70b")
+    first, copy = cascade.capacity(scenario, ["fcfs", "copy"], rule="service").table.to_dicts()
+    assert (first["ratio_to_first"], copy["ratio_to_first"]) == (None, 1)
+    assert (copy["ratio_to_first_low"], copy["ratio_to_first_high"]) == pytest.approx((1 / 1.02, 1.02))
+    assert first["capacity_load_high"] / first["capacity_load_low"] > 1.1
+
+
+def test_a_trace_too_small_to_resample_says_why_it_has_no_interval(table_trace):
+    scenario = cascade.Scenario(trace=table_trace((0, 9, 2), (1, 9, 2)))
+    assert "There is no interval" in repr(cascade.capacity(scenario, "fcfs", find="instances"))

@@ -71,3 +71,9 @@ def test_the_faulty_line_is_named_and_only_the_users_frames_are_shown(hook, tabl
     printed = "".join(traceback.format_exception(raised.value))
     assert printed.count('File "') == printed.count(f'File "{__file__}"')
     assert all("test_faulty_lines.py" in each for each in raised.value._render_traceback_())
+
+
+def test_a_warning_points_to_the_users_line():
+    with pytest.warns(cascade.CascadeWarning, match="no effect") as caught:
+        cascade.simulate(cascade.Scenario(duration_s=1, accepted_tokens=2))
+    assert [warning.filename for warning in caught] == [__file__]
