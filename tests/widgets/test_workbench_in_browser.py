@@ -145,7 +145,7 @@ def test_the_planner(show):
     page = show(f'cascade.widgets.Planner(cascade.Scenario({workload}), {{"h200": 3.5}})', has_chart=False)
     page.get_by_label("TTFT target, s").fill("<b>2")
     page.get_by_role("button", name="Plan", exact=True).click()
-    expect(page.locator(".jp-OutputArea").get_by_role("alert")).to_contain_text("not '<b>2'")
+    expect(page.locator(".jp-OutputArea").get_by_role("alert")).to_contain_text("'<b>2' is not a number")
     page.get_by_label("TTFT target, s").fill("2")
     page.get_by_label("TPOT target, s").fill("0.04")
     page.get_by_role("button", name="Plan", exact=True).click()
