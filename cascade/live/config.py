@@ -173,7 +173,7 @@ def _checked(read: Callable[[], object], path: storage.PathLike) -> Config:
 def _with_paths_from(folder: Path, fields: dict[Any, Any]) -> dict[Any, Any]:
     """Paths start at the config's folder, since a service's working directory is rarely chosen."""
     paths = {
-        name: str((folder / storage.expanded(value)).absolute())
+        name: str((folder / Path(value).expanduser()).absolute())
         for name, value in fields.items()
         if isinstance(value, str)
         and (name in ("decision_log", "request_log") or (name in ("hardware", "model") and catalog.is_path(value)))

@@ -15,7 +15,7 @@ from cascade.charts.split_table import page_of_splits
 from cascade.errors import CascadeError
 from cascade.result import CapacityRecord, PlanRecord, RunRecord, SplitsRecord
 from cascade.runs.simulation import Comparison, as_result
-from cascade.runs.sweep import flat_summary
+from cascade.runs.sweep import flat_summary, target_columns
 
 TABLE_ENDINGS, CHART_ENDINGS = (".csv", ".tex"), (".pdf", ".svg", ".png")
 
@@ -31,7 +31,7 @@ def export(source: Any, path: storage.PathLike) -> None:
     ending = check_ending(path)
     source = Comparison([as_result(source)]) if isinstance(source, RunRecord) else source
     if ending in TABLE_ENDINGS:
-        content = tables.as_csv(_flat_table(source)) if ending == ".csv" else tables.as_latex(_page(source))
+        content = tables.as_csv(_with_targets(source)) if ending == ".csv" else tables.as_latex(_page(source))
     else:
         from cascade.charts import rendering  # it loads Altair
 
@@ -53,6 +53,13 @@ def _flat_table(source: Any) -> pl.DataFrame:
     if not any(kind.is_nested() for kind in table.dtypes):
         return table
     return pl.DataFrame(list(map(flat_summary, table.to_dicts())), infer_schema_length=None)
+
+
+def _with_targets(source: Any) -> pl.DataFrame:
+    """A CSV has no heading to give them."""
+    first = next(iter(source.values())) if isinstance(source, Comparison) else source
+    targets = target_columns(first.provenance) if hasattr(first, "provenance") else {}
+    return _flat_table(source).with_columns(pl.lit(value).alias(name) for name, value in targets.items())
 
 
 def _page(source: Any) -> tables.Page:

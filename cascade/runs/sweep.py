@@ -13,6 +13,7 @@ import polars as pl
 
 from cascade import catalog
 from cascade.backends.experiment import usual_targets
+from cascade.charts.labels import with_held_origins
 from cascade.errors import CascadeError, CascadeWarning
 from cascade.fields import TWO_POOL_FIELDS, Slo
 from cascade.profiles.deployment import deploy
@@ -72,7 +73,11 @@ def sweep(
         with_targets_of(base, scenarios), scheduler=scheduler, workers=workers, cache=cache, progress=progress
     )
     rows = [
-        {**_coordinates(scenario, values), **_figures(outcome), "error": outcome.get("error")}
+        {
+            **_coordinates(scenario, values),
+            **_figures(outcome, scenario if "fallback_slo" in values else base),
+            "error": outcome.get("error"),
+        }
         for scenario, outcome in zip(scenarios, outcomes, strict=True)
     ]
     if failures := describe_failures(scenarios, outcomes):
@@ -146,12 +151,21 @@ def _derives_alike(one: Scenario, other: Scenario) -> bool:
     return not differing or (differing == {"seed"} and not catalog.is_drawn(one.trace, one.paper_traces))
 
 
-def _figures(outcome: Outcome) -> dict[str, Any]:
+def _figures(outcome: Outcome, base: Scenario) -> dict[str, Any]:
     if "error" in outcome:
         return {}
-    targets = outcome["provenance"]["slo"]
-    by_class = {f"{kind}_slo_s": {name: targets[name][f"{kind}_s"] for name in targets} for kind in ("ttft", "tpot")}
-    return flat_summary(outcome["summary"] | by_class)
+    return flat_summary(outcome["summary"]) | target_columns(with_held_origins(outcome["provenance"], base))
+
+
+def target_columns(provenance: Mapping[str, Any]) -> dict[str, Any]:
+    """Each class's targets, and where they came from, which older results do not say."""
+    parts = {"s": provenance["slo"], "origin": provenance.get("slo_origins", {})}
+    return {
+        f"{kind}_slo_{ending}.{name}": of_class[f"{kind}_s"]
+        for ending, by_class in parts.items()
+        for kind in ("ttft", "tpot")
+        for name, of_class in by_class.items()
+    }
 
 
 def flat_summary(summary: Mapping[str, Any]) -> dict[str, Any]:

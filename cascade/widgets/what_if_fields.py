@@ -103,7 +103,7 @@ def new_controls() -> dict[str, Any]:
         },
         **{name: text_box(label) for name, label in (_BOXES | _TEXTS).items()},
         "instances": ipywidgets.IntSlider(1, min=1, max=32, description="Instances", **sliding),
-        "prefill_instances": ipywidgets.IntSlider(max=31, description="Instances that prefill", **sliding),
+        "prefill_instances": ipywidgets.IntSlider(max=31, description="of which prefill", **sliding),
         "load": ipywidgets.FloatSlider(1, min=0.05, max=4, step=0.05, description="Load", **sliding),
         "tier2_share": ipywidgets.SelectionSlider(
             options=(0, 0.001, 0.01, 0.03, 0.1, 0.3), description="Tier-2 share", **sliding

@@ -1,5 +1,6 @@
 """Every table and chart says what it covers: the trace, its window and rate, the targets, and where they came from."""
 
+import polars as pl
 import pytest
 
 import cascade
@@ -34,6 +35,13 @@ def test_whatever_shows_a_cut_trace_says_so_with_its_rate_and_targets(scenario):
 def test_a_search_for_the_load_says_what_a_load_of_one_is(scenario):
     found = cascade.capacity(scenario.replace(duration_s=1000), "fcfs", seeds=1)
     assert "trace.csv: 241 requests, which a load of 1 sends at 2.01 a second" in words_of(found)
+
+
+def test_a_table_without_a_heading_has_the_targets_in_columns(scenario, tmp_path):
+    cascade.export(cascade.compare(scenario, ["fcfs"]), tmp_path / "t.csv")
+    for table in (pl.read_csv(tmp_path / "t.csv"), cascade.sweep(scenario, hardware=["h200"])):
+        columns = ("ttft_slo_s.default", "ttft_slo_origin.default", "tpot_slo_origin.default")
+        assert table.select(columns).row(0) == (2, "given", "derived")
 
 
 def test_each_target_has_its_origin(saved):

@@ -121,7 +121,7 @@ def test_the_what_if_with_two_pools(show):
     open_fold(page, "KV and pools")
     expect(page.get_by_label("HBM, tokens")).to_be_visible()
     expect(page.get_by_label("Hand-off, GB/s")).to_be_hidden()
-    slider_of(page, "Instances that prefill").press("ArrowRight")
+    slider_of(page, "of which prefill").press("ArrowRight")
     expect(page.locator(".vega-embed svg")).to_contain_text("Prefill pool")
     expect(page.get_by_label("Hand-off, GB/s")).to_be_visible()
 
