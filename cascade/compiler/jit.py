@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import shutil
 import tempfile
+import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -32,6 +33,7 @@ _SOURCES = (
 _DIGEST_LENGTH = 16
 _MOST_ENGINES = 3  # so that a few environments or branches can take turns
 _UNUSED_FOR_S = 14 * 86_400
+_ENABLING_CACHE = threading.Lock()
 
 
 def compiled(function: Function) -> Function:
@@ -71,11 +73,12 @@ def _compiled(function: Function, *, nogil: bool) -> Function:
     # A private function is kept on disk as a part of those that call it.
     if not function.__name__.startswith("_") and (folder := _cache_folder()):
         # Numba reads this setting only while caching is being enabled, so other users of it are unaffected.
-        theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
-        try:
-            dispatcher.enable_caching()
-        finally:
-            numba.config.CACHE_DIR = theirs
+        with _ENABLING_CACHE:
+            theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+            try:
+                dispatcher.enable_caching()
+            finally:
+                numba.config.CACHE_DIR = theirs
         _recompile_if_damaged(dispatcher._cache)
     return cast(Function, dispatcher)
 

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numba
@@ -14,8 +15,9 @@ from random_cases import random_case
 import cascade
 from cascade.catalog import BUILT_IN_POLICIES
 from cascade.compiler import CalledBack
-from cascade.compiler.jit import sources_digest
+from cascade.compiler.jit import compiled, sources_digest
 from cascade.scheduler.planner import Engine, EnginePointers
+from cascade.scheduler.policies.sjf import shortest_input
 
 
 def test_an_edit_to_any_module_with_compiled_code_changes_the_cache_key(tmp_path):
@@ -42,6 +44,15 @@ def test_only_the_engines_that_were_used_lately_are_kept(tmp_path):
     os.utime(other, (0, 0))
     assert left_of([1, 30]) == {sources_digest(), f"{1:016}", "not ours"}
     assert left_of([1, 2, 3]) == {sources_digest(), f"{1:016}", f"{2:016}", "not ours"}
+
+
+def test_threads_that_import_policies_at_once_keep_them_in_our_cache_alone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    theirs = numba.config.CACHE_DIR
+    with ThreadPoolExecutor(8) as threads:
+        hooks = list(threads.map(compiled, [shortest_input.py_func] * 400))
+    assert {hook.stats.cache_path for hook in hooks} == {shortest_input.stats.cache_path}
+    assert (numba.config.CACHE_DIR, list(tmp_path.iterdir())) == (theirs, [])
 
 
 INTERPRETED = """
