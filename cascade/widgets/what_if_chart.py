@@ -97,7 +97,7 @@ def template(policies: tuple[str, ...], has_pin: bool, link: str, parts: tuple[s
     runs = [NOW, PINNED] if has_pin else [NOW]
     legend = alt.Legend(title=None, orient="top") if has_pin else None
     colour = policy_colour(policies).legend(title=None, orient="top")
-    paleness = alt.Opacity("run:N", scale=alt.Scale(domain=runs, range=[1, 0.4][: len(runs)]), legend=legend)
+    paleness = alt.Opacity("run:N", scale=alt.Scale(domain=runs, range=[1, 0.4][: len(runs)]), legend=None)
     order = [f"{policy}, {run}" for policy in policies for run in reversed(runs)]
 
     def panel(name: str, title: str) -> alt.Chart:
@@ -143,7 +143,7 @@ def template(policies: tuple[str, ...], has_pin: bool, link: str, parts: tuple[s
     ]
     over_time = [
         lines("arrivals", "Arrivals", time, alt.Y("per_s:Q", title="Requests a second")),
-        lines("usage", "Queue", time, alt.Y("waiting:Q", title="Requests waiting", axis=alt.Axis(format="~s"))),
+        lines("usage", "Queue", time, alt.Y("waiting:Q", title="Requests waiting", axis=alt.Axis(tickMinStep=1))),
         lines(
             "arrivals", "Violations", time, alt.Y("missed:Q", title="Of those that arrive", axis=alt.Axis(format="~%"))
         ),

@@ -67,6 +67,7 @@ def test_the_what_if(show):
     fcfs = page.locator("tr", has=page.get_by_text("fcfs", exact=True))
     page.get_by_role("button", name="Pin this run").click()
     expect(page.locator(".vega-embed svg")).to_contain_text("pinned")
+    expect(page.locator('.role-legend-symbol path[stroke-dasharray="4,3"]')).to_have_css("stroke", "rgb(136, 136, 136)")
     numbers, chart = fcfs.inner_text(), chart_of(page)
 
     open_fold(page, "Engine")
