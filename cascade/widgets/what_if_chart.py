@@ -47,19 +47,20 @@ def datasets(runs: dict[str, Run], link: str) -> Datasets:
 
 
 def by_arrival(result: Result) -> pl.DataFrame:
-    """Requests in equal stretches of time: their rate, and the share of the measured ones that missed."""
-    requests = result.requests.select("arrival_s", "met_slo", "warmup")
+    """Requests in equal stretches of time: their rate, the share of the measured ones that missed, and mostly why."""
+    requests, is_measured = result.requests.select("arrival_s", "met_slo", "warmup", "cause"), ~pl.col("warmup")
     count = min(_STRETCHES, max(1, len(requests) // _FEWEST_IN_A_STRETCH))
     width_s = (requests["arrival_s"].to_numpy().max() or result.summary["window_s"]) / count
     stretches = requests.group_by(stretch=(pl.col("arrival_s") // width_s).clip(0, count - 1).cast(pl.Int64)).agg(
-        per_s=pl.len() / width_s, missed=(~pl.col("met_slo")).filter(~pl.col("warmup")).mean()
+        per_s=pl.len() / width_s,
+        missed=(~pl.col("met_slo")).filter(is_measured).mean(),
+        cause=pl.col("cause").filter(is_measured).drop_nulls().mode().sort().first(),
     )
     from_s = pl.col("stretch") * width_s
     return (
         pl.DataFrame({"stretch": range(count)})
         .join(stretches, "stretch", "left", maintain_order="left")
-        .with_columns(pl.col("per_s").fill_null(0), from_s=from_s, until_s=from_s + width_s)
-        .with_columns(minutes=(from_s + width_s / 2) / 60)
+        .with_columns(pl.col("per_s").fill_null(0), from_s=from_s, minutes=(from_s + width_s / 2) / 60)
     )
 
 

@@ -64,9 +64,7 @@ def _falling_behind(result: Result) -> str | None:
     behind = by_arrival(result).filter(pl.col("missed") > _BEHIND)
     if behind.is_empty():
         return None
-    start_s, end_s = behind.select("from_s", "until_s").row(0)
-    first = result.requests.filter(pl.col("arrival_s").is_between(start_s, end_s), ~pl.col("warmup"))
-    cause = first["cause"].drop_nulls().mode().sort()[0]
+    start_s, cause = behind.select("from_s", "cause").row(0)
     when = f"first pass {_BEHIND:.0%} after {start_s / 60:,.1f} min" if start_s else f"start above {_BEHIND:.0%}"
     return f"Under {result.scenario.policy}, violations {when}. Their commonest cause then is {cause}."
 

@@ -122,6 +122,14 @@ def test_the_charts_and_the_heading_say_when_the_cluster_fell_behind(table_trace
     assert ("KV in DRAM" in text_of(what_if), "KV on NVMe" in text_of(what_if)) == (True, False)
 
 
+def test_a_lone_miss_at_the_very_end_has_its_cause(table_trace):
+    rows = [(index / 4, 100, 2) for index in range(349)] + [(120.2, 30_000, 2)]  # sevenths of 120.2 add up to less
+    scenario = cascade.Scenario(trace=table_trace(*rows), instances=1, slo={"default": {"ttft_s": 0.2}})
+    what_if = WhatIf(scenario, ["fcfs"])
+    shown(what_if)
+    assert "after 1.7 min. Their commonest cause then is infeasible." in text_of(what_if)
+
+
 def test_both_exports_play_every_ticked_policy_from_another_folder(monkeypatch):
     what_if = WhatIf(cascade.Scenario(trace="log.csv", instances=1), ["sjf", "fcfs"])
     expected = [(name, result.summary["ttft_mean_s"]) for name, result in what_if.comparison.items()]
