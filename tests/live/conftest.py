@@ -1,7 +1,9 @@
+import gc
 import importlib.metadata
 import json
 import os
 
+import psutil
 import pytest
 from cpu_worker import rig
 
@@ -11,12 +13,20 @@ from cascade.live.seams import TESTED
 
 os.environ.update(PRIVATE, OMP_NUM_THREADS="1")
 
+MOST_BYTES = 3e9
 HAS_LMCACHE = importlib.metadata.version("vllm") == TESTED["vllm"][0]
 collect_ignore = [] if HAS_LMCACHE else ["test_startup.py"]  # it imports LMCache's connector
 
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: "lmcache_to_kill" in item.fixturenames)
+
+
+@pytest.fixture(autouse=True)
+def _free_old_engines():
+    """Engines start and stop here without collecting garbage, so the dead ones would pile up."""
+    if psutil.Process().memory_info().rss > MOST_BYTES:
+        gc.collect()
 
 
 class Clock:
