@@ -236,6 +236,7 @@ def _notes(
         "the config's tier2_wait_s": config.tier2_wait_s,
         "the config's reserved_slots": config.reserved_slots,
     }
+    yield "A step counts in full for each prompt in it, so prompts that share steps take longer than their estimates."
     yield "TTFT percentiles are of all the requests that got a first token, late or not."
     names = [name for name, applies in left_out.items() if applies]
     yield f"Simulations start with empty caches, and leave out {', '.join([*names, 'adapters and media encoders'])}."

@@ -79,18 +79,20 @@ def test_the_report_of_a_shadow_log_foretells_what_switching_on_does(cluster, tm
         assert rig.eventually(lambda: len(live.load_requests(folder / "requests.jsonl")) == count)
         command = ["live", "report", folder / "requests.jsonl", "--config", folder / "cascade.yaml", "--json"]
         printed = subprocess.run([sys.executable, "-m", "cascade", *command], capture_output=True, check=True).stdout
-        return {row["mode"]: row for row in json.loads(printed)["rows"] if row["class"] is None}
+        return {(row["mode"], row["class"]): row for row in json.loads(printed)["rows"]}
 
-    shadow = replayed(64, "fcfs")["shadow"]
+    rows = replayed(64, "fcfs")
+    shadow, long_prompts = rows["shadow", None], rows["shadow", "default"]
     assert shadow["measured_late_rate"] > 0.3
     assert shadow["stock_late_rate"] == pytest.approx(shadow["measured_late_rate"], abs=0.2)
-    assert 0.5 < shadow["estimate_ratio_p50"] < 2
+    # A short prompt's ratio depends on which others happen to share its step.
+    assert 0.5 < long_prompts["estimate_ratio_p50"] < 2
     trace = cascade.load_trace(folder / "requests.jsonl")
     assert (len(trace), trace.input_tokens.sum()) == (64, 12 * 1500 + 52 * 40)
 
     configure(folder, mode="on")
     assert rig.eventually(lambda: metrics_of(url).total("cascade:mode", mode="on"))
-    on = replayed(128, "cascade")["on"]
+    on = replayed(128, "cascade")["on", None]
     assert on["measured_late_rate"] == pytest.approx(shadow["policy_late_rate"], abs=0.2)
     assert on["measured_late_rate"] < shadow["measured_late_rate"] / 2
 

@@ -57,6 +57,21 @@ def test_the_estimator_follows_observed_step_times(start, clock, tmp_path, slowd
     assert core.metric("step_time_ratio") == pytest.approx(slowdown)
 
 
+def test_a_step_counts_in_full_in_the_prefill_time_of_each_prompt_but_not_in_its_estimate(start, clock, tmp_path):
+    core = start(request_log="requests.jsonl", mode="shadow", guardband=1)
+    for lengths in ([1024], [40], [40, 40, 40]):
+        for number, tokens in enumerate(lengths):
+            add(core, clock, f"{number} of {lengths}", tokens, 100)
+        finish(core, clock)
+    core.__exit__()
+    log = load_requests(tmp_path / "requests.jsonl")
+    # A step takes 10 ms, and 0.5 ms for each of its 256 tokens at most.
+    assert log["prefill_s"].to_list() == pytest.approx([4 * 0.138, 0.03, 0.07, 0.07, 0.07])
+    # Eq. 3 is the mean of the times alone and beside seven decodes, which cost the long prompt a fifth step.
+    long_s, short_s = (4 * 0.138 + 5 * 0.0135 + 0.512) / 2, (0.03 + 0.0335) / 2
+    assert log["estimate_s"].to_list() == pytest.approx([long_s, *[short_s] * 4])
+
+
 def test_a_saved_config_is_taken_up_and_a_bad_one_is_not(start, clock, tmp_path):
     def reloads(outcome, count):
         return rig.eventually(lambda: core.metric("config_reloads_total", outcome=outcome) == count)
