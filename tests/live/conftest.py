@@ -5,6 +5,7 @@ import os
 
 import psutil
 import pytest
+import torch
 from cpu_worker import rig
 
 from cascade.live import serve
@@ -12,6 +13,7 @@ from cascade.live.launching import PRIVATE
 from cascade.live.seams import TESTED
 
 os.environ.update(PRIVATE, OMP_NUM_THREADS="1")
+torch.set_num_threads(1)  # it was imported before that, and its threads spin when a core is busy
 
 MOST_BYTES = 3e9
 HAS_LMCACHE = importlib.metadata.version("vllm") == TESTED["vllm"][0]
