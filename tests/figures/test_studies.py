@@ -151,6 +151,7 @@ def test_a_study_takes_the_users_own_file_and_other_models_and_policies(name, ow
     clusters_listed = set(pl.read_csv(tmp_path / f"{name}.csv").select("model", "trace").rows())
     assert clusters_listed == {("qwen3-32b", "trace.csv"), ("llama3-70b", "trace.csv")}
     assert "cascade-plus" in study.conclusion
+    assert '"Targets": "Targets' not in (tmp_path / f"{name}.json").read_text()
 
 
 @pytest.mark.filterwarnings("ignore::cascade.errors.CascadeWarning")
