@@ -16,12 +16,10 @@ from typing import NamedTuple
 import polars as pl
 from measuring import CASCADE_RUN, REPEATS, TINY, Finished, measure, report
 
-from cascade.catalog import BUILT_IN_POLICIES
-
 CHECKOUT = Path(__file__).resolve().parents[1]
 RELEASE = "d7674d0"
 # The others are newer than the release, or were corrected after it.
-POLICIES = [name for name in BUILT_IN_POLICIES if name not in ("shed", "qoserve", "vtc", "scorpio")]
+POLICIES = ("fcfs", "edf", "sjf", "cascade", "cascade-literal", "edf-demote")
 ALL_POLICIES = [word for policy in POLICIES for word in ("--policy", policy)]
 
 
@@ -81,7 +79,7 @@ def engine_times_s(versions: Sequence[Version], *arguments: object) -> list[floa
 
 def count_differences(versions: Sequence[Version], what: str, *arguments: object) -> int:
     """The policies whose table of requests differs in any value. A column that is new does not count."""
-    tables = zip(BUILT_IN_POLICIES, *(version.requests(*arguments) for version in versions), strict=True)
+    tables = zip(POLICIES, *(version.requests(*arguments) for version in versions), strict=True)
     differing = [
         policy
         for policy, theirs, ours in tables
