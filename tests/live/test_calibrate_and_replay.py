@@ -182,6 +182,8 @@ def test_a_server_that_stops_in_mid_replay_still_gives_a_result(tmp_path, table_
 def test_the_notebook(tmp_path):
     source = Path(__file__).parents[2] / "notebooks/live_vllm.ipynb"
     parameters = {"flags": rig.serve_flags(), "duration_s": 2, "longest_probe_s": 0.3}
+    (tmp_path / "live_vllm").mkdir()
+    (tmp_path / "live_vllm/decisions.jsonl").write_text("left by an earlier run, and not to be read again\n")
     papermill.execute_notebook(source, tmp_path / "out.ipynb", parameters, cwd=tmp_path, progress_bar=False)
     outputs = [output for cell in nbformat.read(tmp_path / "out.ipynb", 4).cells for output in cell.get("outputs", [])]
     assert sum(any(kind.startswith("image/") for kind in output.get("data", {})) for output in outputs) == 2
