@@ -71,7 +71,8 @@ def test_every_link_in_a_notebook_resolves():
 
 def test_every_page_that_the_source_or_a_notebook_mentions_exists():
     kinds = (".py", ".md", ".html", ".txt", ".yaml")
-    sources = [path for folder in ("cascade", "data", "benchmarks") for path in (ROOT / folder).rglob("*")]
+    sources = [path for folder in ("cascade", "data") for path in (ROOT / folder).rglob("*")]
+    sources += (ROOT / "benchmarks").glob("*")  # not deeper, where a baseline's environment is installed
     texts = {path: path.read_text() for path in [*NOTEBOOKS, *(path for path in sources if path.suffix in kinds)]}
     mentions = [(path.name, mention) for path, text in texts.items() for mention in PAGE_MENTION.findall(text)]
     assert mentions
