@@ -24,17 +24,19 @@ class _Facts(NamedTuple):
 
 
 def in_full(setup: Setup, recipe: Recipe) -> dict[str, str]:
-    in_short = {"Targets": in_brief(setup, recipe).removeprefix("Targets: ")}
-    if recipe.own_targets:
-        return in_short
+    return {"Targets": (recipe.own_targets or _by_model(setup) or in_brief(setup, recipe)).removeprefix("Targets: ")}
+
+
+def _by_model(setup: Setup) -> str | None:
+    """None if there are more sets of targets than models, which is too many to list."""
     found = _by_cluster(setup)
     places: dict[str, dict[str, None]] = {}
     for (model, trace), facts in found.items():
         names = [setup.model_label(model), *[setup.trace_label(trace)] * (len(setup.traces) > 1)]
         places.setdefault(targets_note(facts._asdict()), {})[", ".join(names)] = None
     if len(places) > len(setup.models):
-        return in_short
-    return {"Targets": " ".join(f"{'; '.join(names)}. {note}" for note, names in places.items())}
+        return None
+    return " ".join(f"{'; '.join(names)}. {note}" for note, names in places.items())
 
 
 def in_brief(setup: Setup, recipe: Recipe) -> str:
